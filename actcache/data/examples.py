@@ -1,0 +1,185 @@
+"""From a record, as a user wrote it, to an example: checked, named and grouped."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from actcache.data.images import ImageFile, ImageFinder
+from actcache.runtime.errors import ActcacheError
+from actcache.runtime.hashes import digest_json
+
+CONTENT = ("text", "prompt", "messages")
+IMAGES = ("image", "images")
+IDS = ("id", "example_id", "variant_id")
+GROUPS = ("group", "scene_id")
+FIELDS = (*CONTENT, *IMAGES, *IDS, *GROUPS)
+SPEAKERS = ("system", "user", "assistant", "tool")
+
+
+class Turn(NamedTuple):
+    speaker: str
+    parts: list[str | None]
+    """Texts, with None wherever the example's next image goes."""
+
+
+@dataclass(frozen=True)
+class Example:
+    id: str
+    group: str
+    source: str
+    """Where the record stands, for messages."""
+    turns: list[Turn]
+    raw: bool
+    """Whether the one turn is raw text, which no chat template touches."""
+    images: list[ImageFile]
+    columns: dict[str, Any]
+
+    @property
+    def texts(self) -> list[str]:
+        return [part for turn in self.turns for part in turn.parts if part is not None]
+
+    @property
+    def image_key(self) -> str:
+        """Equal for examples with the same images in the same order, and empty for those with none."""
+        return "+".join(image.digest for image in self.images)
+
+    @property
+    def digest(self) -> str:
+        """Changes with anything but the place of the record and of its images."""
+        columns = {name: value for name, value in self.columns.items() if name not in (*IMAGES, "messages")}
+        return digest_json([self.id, self.group, self.turns, self.raw, self.image_key, columns])
+
+    def window(self, number: int, text: str) -> "Example":
+        """A piece of this raw text, as an example of the same group."""
+        columns = self.columns | {"text": text}
+        return replace(self, id=f"{self.id}#{number}", turns=[Turn("user", [text])], columns=columns)
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self), ensure_ascii=False)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Example":
+        fields = json.loads(text)
+        fields["turns"] = [Turn(*turn) for turn in fields["turns"]]
+        fields["images"] = [ImageFile(*image) for image in fields["images"]]
+        return cls(**fields)
+
+
+def name_fields(record: Any, mapping: Mapping[str, str]) -> dict[str, Any]:
+    """The record under actcache's names, in any letter case. `mapping` gives a field's column."""
+    if not isinstance(record, Mapping):
+        raise ActcacheError(f"a record must be an object with named fields, not {type(record).__name__}")
+    present = {str(name).strip().lower(): name for name in record}
+    named = {}
+    for name, value in record.items():
+        plain = str(name).strip().lower()
+        if plain in FIELDS and present[plain] != name:
+            raise ActcacheError(f"both {name!r} and {present[plain]!r} could be the field `{plain}`")
+        named[plain if plain in FIELDS else str(name)] = value
+    # A chosen column displaces its rivals, which stay as ordinary columns under another name.
+    sources = {column.strip().lower() for column in mapping.values()}
+    for rivals in (CONTENT, IMAGES, IDS, GROUPS):
+        if mapping.keys() & rivals:
+            displaced = {name: named.pop(name) for name in rivals if name in named}
+            named |= {f"original_{name}": value for name, value in displaced.items() if name not in sources}
+    for field, column in mapping.items():
+        name = present.get(column.strip().lower())
+        if name is None and field not in IMAGES:
+            raise ActcacheError(f"it has no column {column!r} to use as `{field}`; it has {_list(record)}")
+        named[field] = record.get(name)
+    return named
+
+
+def parse_example(record: dict[str, Any], number: int, source: str, finder: ImageFinder) -> Example:
+    given = [name for name in CONTENT if record.get(name) is not None]
+    if len(given) != 1:
+        raise ActcacheError(
+            f"it needs exactly one of `text`, `prompt` and `messages`, and has {_list(record)}; "
+            "choose a column with --column prompt=NAME"
+        )
+    field = given[0]
+    images = [finder.find(value) for name in IMAGES for value in _as_list(record.get(name))]
+    if field == "messages":
+        turns, images = _parse_chat(_as_list(record[field]), images, finder)
+    else:
+        turns = [Turn("user", [*[None] * len(images), _text(record[field], f"`{field}`")])]
+    if field == "text" and images:
+        raise ActcacheError("`text` is raw text and takes no image; name it `prompt` (--column prompt=text)")
+    if not images and not any(part and part.strip() for turn in turns for part in turn.parts):
+        raise ActcacheError(f"`{field}` is empty")
+    # With no group given, equal inputs still share one, so a duplicate never lands on both sides of a split.
+    group = _name(record, GROUPS) or (images[0].digest if images else digest_json(turns))
+    kept = {name: _plain(value) for name, value in record.items() if name not in ("id", "example_id", "group")}
+    return Example(_name(record, IDS) or str(number), group, source, turns, field == "text", images, kept)
+
+
+def _parse_chat(
+    messages: list[Any], loose: list[ImageFile], finder: ImageFinder
+) -> tuple[list[Turn], list[ImageFile]]:
+    """The turns and their images in order. The record's own images, `loose`, fill the chat's empty slots."""
+    turns, slots = [], []
+    for message in messages:
+        if not isinstance(message, Mapping) or message.get("role") not in SPEAKERS:
+            raise ActcacheError(f"each message needs `content` and a `role` out of {', '.join(SPEAKERS)}")
+        if message.get("tool_calls"):
+            raise ActcacheError("tool calls are not supported; write them into the message's `content`")
+        content = message.get("content")
+        turns.append(Turn(message["role"], []))
+        for item in content if isinstance(content, list) else [{"type": "text", "text": content}]:
+            kind = item.get("type") if isinstance(item, Mapping) else type(item).__name__
+            if kind == "text":
+                turns[-1].parts.append(_text(item.get("text"), "a message's content"))
+            elif kind == "image":
+                turns[-1].parts.append(None)
+                value = next((item[key] for key in ("image", "path", "url") if item.get(key) is not None), None)
+                slots.append(None if value is None else finder.find(value))
+            else:
+                raise ActcacheError(f"message content of type {kind!r} is not supported; use text or image")
+    first_user = next((turn for turn in turns if turn.speaker == "user"), None)
+    if loose and not slots and first_user:
+        first_user.parts[:0] = [None] * len(loose)
+        return turns, loose
+    if slots.count(None) != len(loose):
+        raise ActcacheError(f"the messages have {slots.count(None)} empty image slots for {len(loose)} images")
+    spare = iter(loose)
+    return turns, [slot or next(spare) for slot in slots]
+
+
+def _as_list(value: Any) -> list[Any]:
+    """One value or several. A table cell holds several as a JSON list."""
+    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
+        try:
+            return json.loads(value)
+        except json.JSONDecodeError as error:
+            raise ActcacheError(f"{value[:40]!r} is not a JSON list: {error.msg}") from None
+    if value is None or (isinstance(value, str) and not value):
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise ActcacheError(f"{name} must be a string, not {type(value).__name__}")
+    return value
+
+
+def _name(record: dict[str, Any], fields: tuple[str, ...]) -> str | None:
+    return next((str(record[field]) for field in fields if record.get(field) not in (None, "")), None)
+
+
+def _plain(value: Any) -> Any:
+    """The value as JSON can hold it. Embedded images and other binary values become null."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    return None if isinstance(value, bytes) or hasattr(value, "tobytes") else str(value)
+
+
+def _list(record: Mapping[str, Any]) -> str:
+    return ", ".join(f"`{name}`" for name, value in record.items() if value is not None) or "no values"

@@ -1,0 +1,97 @@
+"""Images as people have them, turned into the upright 8-bit RGB that a viewer would show."""
+
+import io
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from actcache.runtime.errors import ActcacheError, first_line
+from actcache.runtime.hashes import digest
+
+THUMBNAIL_EDGE = 256
+
+
+class ImageFile(NamedTuple):
+    path: str
+    digest: str
+
+
+class ImageFinder:
+    """Resolves a record's image to a file, named by its content. Embedded images get a file in `scratch`."""
+
+    def __init__(self, base: Path, scratch: Path) -> None:
+        self.base, self.scratch = base, scratch
+        self._from_path = lru_cache(maxsize=1 << 14)(self._read_path)
+
+    def find(self, value: Any) -> ImageFile:
+        if isinstance(value, Mapping):  # Hugging Face datasets embed an image as {bytes, path}.
+            value = value.get("bytes") or value.get("path")
+        if isinstance(value, str | Path):
+            return self._from_path(str(value))
+        if isinstance(value, Image.Image):
+            with _decoding("the embedded image"):
+                value = _encode(to_rgb(value), "PNG", compress_level=1)
+        if not isinstance(value, bytes):
+            raise ActcacheError(f"an image must be a path, bytes or a PIL image, not {type(value).__name__}")
+        name = _identify(value, "the embedded image")
+        path = self.scratch / name
+        if not path.exists():
+            path.write_bytes(value)
+        return ImageFile(str(path), name)
+
+    def _read_path(self, name: str) -> ImageFile:
+        path = self.base / Path(name).expanduser()
+        with _decoding(f"image {path}"):
+            return ImageFile(str(path), _identify(path.read_bytes(), f"image {path}"))
+
+
+def load_image(file: ImageFile) -> Image.Image:
+    with _decoding(f"image {file.path}"), Image.open(file.path) as image:
+        return to_rgb(image)
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode[0] in "IF":  # Pillow's own conversion clips these at 255, which turns them white.
+        levels = np.asarray(image)
+        if image.mode == "F" or levels.min() < 0 or levels.max() > 0xFFFF:
+            raise ValueError("its 32-bit pixels have no standard white level; save it with 8 or 16 bits")
+        image = Image.fromarray((levels / 257).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def thumbnail(image: Image.Image) -> bytes:
+    small = image.copy()
+    small.thumbnail((THUMBNAIL_EDGE, THUMBNAIL_EDGE))
+    return _encode(small, "JPEG", quality=85)
+
+
+def _identify(content: bytes, name: str) -> str:
+    """The content's digest, once its header has shown it to be an image."""
+    with _decoding(name), Image.open(io.BytesIO(content)):
+        return digest(content)
+
+
+def _encode(image: Image.Image, kind: str, **options: int) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+@contextmanager
+def _decoding(name: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise ActcacheError(f"{name} does not exist (paths are relative to the data file)") from None
+    except UnidentifiedImageError:
+        raise ActcacheError(f"{name} is not an image that Pillow can read") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ActcacheError(f"cannot read {name}: {first_line(error)}") from None

@@ -1,0 +1,159 @@
+"""Every example of a dataset, checked once and kept in a temporary SQLite file.
+
+Reading everything before the model loads finds a bad row in seconds, not on the third day. It also lets
+examples that share an image be traced together, wherever they stand in the file, in constant memory.
+"""
+
+import sqlite3
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from actcache.data.examples import IMAGES, Example, name_fields, parse_example
+from actcache.data.images import ImageFinder
+from actcache.data.sources import Source
+from actcache.runtime.errors import ActcacheError, RowError
+from actcache.runtime.progress import progress
+
+SCHEMA = """
+PRAGMA journal_mode = OFF;
+PRAGMA synchronous = OFF;
+CREATE TABLE examples (
+    number INTEGER PRIMARY KEY, id TEXT UNIQUE, digest TEXT, source TEXT, error TEXT,
+    image_key TEXT, size INTEGER, done INTEGER DEFAULT 0
+);
+CREATE TABLE contents (number INTEGER PRIMARY KEY, json TEXT);
+"""
+PENDING = "error IS NULL AND NOT done"
+CHARACTERS_PER_IMAGE = 200
+
+
+class ExampleIndex:
+    def __init__(self, name: str, skip_bad: bool) -> None:
+        self.name, self.skip_bad = name, skip_bad
+        self._scratch = tempfile.TemporaryDirectory(prefix="actcache-")
+        self._db = sqlite3.connect(Path(self._scratch.name, "index.db"))
+        self._db.executescript(SCHEMA)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._db.close()
+        self._scratch.cleanup()
+
+    def scan(
+        self, source: Source, columns: Mapping[str, str], cut: Callable[[str], list[str]] | None = None
+    ) -> None:
+        """Read and check every record. `cut`, if given, divides a raw text into windows."""
+        finder = ImageFinder(source.base, Path(self._scratch.name))
+        with progress("read", None, "records") as advance:
+            for number, (place, record) in enumerate(source.records):
+                try:
+                    examples = _examples(record, columns, number, place, finder, cut)
+                except ActcacheError as error:
+                    self._refuse(RowError(place, str(error)))
+                    self._db.execute("INSERT INTO examples (source, error) VALUES (?, ?)", (place, str(error)))
+                else:
+                    for example, content in examples:
+                        self._add(example, content)
+                advance(1)
+        if not self.count_pending():
+            bad = self._db.execute("SELECT source, error FROM examples").fetchone()
+            raise ActcacheError(
+                f"{self.name} has no usable record; {RowError(*bad)}" if bad else f"{self.name} is empty"
+            )
+        if columns.keys() & IMAGES and not self._db.execute("SELECT max(image_key) FROM examples").fetchone()[0]:
+            raise ActcacheError(f"no record of {self.name} has an image in the column that --column names")
+
+    def skip(self, example: Example, cause: str) -> None:
+        """Record an example that turned out to be unusable, or stop at it."""
+        self._refuse(RowError(example.source, cause))
+        self._db.execute("UPDATE examples SET error = ? WHERE id = ?", (cause, example.id))
+
+    def mark_done(self, stored: Iterable[tuple[str, str]], holder: str) -> None:
+        """Take note of the (id, digest) pairs that `holder` has already; each must be here, unchanged."""
+        for name, digest in stored:
+            found = self._db.execute("SELECT digest, source FROM examples WHERE id = ?", (name,)).fetchone()
+            if found is None or found[0] != digest:
+                change = f"{found[1]}: example {name!r} has changed" if found else f"example {name!r} is gone"
+                raise ActcacheError(
+                    f"{change} since {holder} stored it; restore it in {self.name}, choose another cache, "
+                    "or pass --overwrite"
+                )
+            self._db.execute("UPDATE examples SET done = 1 WHERE id = ?", (name,))
+
+    def count_pending(self) -> int:
+        return self._db.execute(f"SELECT count(*) FROM examples WHERE {PENDING}").fetchone()[0]
+
+    def count_image_sets(self) -> int:
+        query = f"SELECT count(DISTINCT image_key) FROM examples WHERE {PENDING} AND image_key != ''"
+        return self._db.execute(query).fetchone()[0]
+
+    def pending(self) -> Iterator[Example]:
+        """What is left to do. Examples that share images follow the first of them."""
+        query = f"""SELECT number FROM examples WHERE {PENDING}
+                    ORDER BY min(number) OVER (PARTITION BY image_key), number"""
+        return (self._load(number) for (number,) in self._db.execute(query))
+
+    def sample(self, count: int, by_size: bool) -> Iterator[tuple[Example, float]]:
+        """About `count` pending examples, each with the number of examples that it stands for.
+
+        Drawing in proportion to size keeps a sum over the sample accurate when a few texts are very long.
+        """
+        size = "size" if by_size else "1"
+        total = self._db.execute(f"SELECT total({size}) FROM examples WHERE {PENDING}").fetchone()[0]
+        step = 1 if self.count_pending() <= count else total / count
+        reached = step / 2
+        query = f"SELECT number, {size} FROM examples WHERE {PENDING} ORDER BY length(image_key), size"
+        for number, weight in self._db.execute(query):
+            draws, reached = divmod(reached + weight, step)
+            if draws:
+                yield self._load(number), draws * step / weight
+
+    def manifest(self) -> Iterator[tuple[str | None, str | None, str | None]]:
+        """(id, digest, error) for every record, in the data's order."""
+        return self._db.execute("SELECT id, digest, source || ': ' || error FROM examples ORDER BY number")
+
+    def _refuse(self, error: RowError) -> None:
+        if not self.skip_bad:
+            raise error from None
+
+    def _add(self, example: Example, content: str) -> None:
+        size = sum(map(len, example.texts)) + CHARACTERS_PER_IMAGE * len(example.images)
+        try:
+            number = self._db.execute(
+                "INSERT INTO examples (id, digest, source, image_key, size) VALUES (?, ?, ?, ?, ?)",
+                (example.id, example.digest, example.source, example.image_key, size),
+            ).lastrowid
+        except sqlite3.IntegrityError:
+            (first,) = self._db.execute("SELECT source FROM examples WHERE id = ?", (example.id,)).fetchone()
+            raise RowError(example.source, f"the id {example.id!r} is a duplicate of {first}") from None
+        self._db.execute("INSERT INTO contents VALUES (?, ?)", (number, content))
+
+    def _load(self, number: int) -> Example:
+        (content,) = self._db.execute("SELECT json FROM contents WHERE number = ?", (number,)).fetchone()
+        return Example.from_json(content)
+
+
+def _examples(
+    record: Any,
+    columns: Mapping[str, str],
+    number: int,
+    place: str,
+    finder: ImageFinder,
+    cut: Callable[[str], list[str]] | None,
+) -> list[tuple[Example, str]]:
+    """A record's examples, each with its JSON."""
+    if isinstance(record, ActcacheError):
+        raise record
+    example = parse_example(name_fields(record, columns), number, place, finder)
+    content = example.to_json()
+    try:
+        content.encode()
+    except UnicodeEncodeError:
+        raise ActcacheError("it holds half of a surrogate pair, which is not valid Unicode") from None
+    texts = cut(example.texts[0]) if cut and example.raw else []
+    windows = [example.window(at, text) for at, text in enumerate(texts)]
+    return [(window, window.to_json()) for window in windows] if len(windows) > 1 else [(example, content)]

@@ -1,0 +1,104 @@
+"""Seeded scenes of coloured shapes, each with a four-option question, in the manner of CLEVR-MCQ-4."""
+
+import json
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image, ImageDraw
+
+from actcache.data.variants import make_variants
+from actcache.runtime.errors import require_positive
+from actcache.runtime.folders import Folder, Location
+
+EDGE = 384
+OVERSAMPLING = 3
+COLOURS = {
+    "red": "#d62728",
+    "green": "#2ca02c",
+    "blue": "#1f5fd6",
+    "yellow": "#f2cf0c",
+    "purple": "#8e3fc2",
+    "orange": "#ff8c12",
+    "black": "#151515",
+    "pink": "#ff8fc7",
+}
+SHAPES = ("circle", "square", "triangle", "cross")
+CORNERS = {"top left": (1, 1), "top right": (3, 1), "bottom left": (1, 3), "bottom right": (3, 3)}
+
+
+class Thing(NamedTuple):
+    colour: str
+    shape: str
+    corner: str
+
+
+class Question(NamedTuple):
+    text: str
+    answer: str
+    candidates: list[str]
+
+
+# No two things in a scene share a colour, a shape or a corner, so each question has one answer.
+FAMILIES: dict[str, Callable[[Thing, int], Question]] = {
+    "colour": lambda it, _: Question(f"What color is the {it.shape}?", it.colour, list(COLOURS)),
+    "shape": lambda it, _: Question(f"What shape is the {it.colour} object?", it.shape, list(SHAPES)),
+    "count": lambda _, n: Question("How many shapes are there?", NUMBERS[n - 1], list(NUMBERS)),
+    "position": lambda it, _: Question(f"Where is the {it.colour} {it.shape}?", it.corner, list(CORNERS)),
+}
+NUMBERS = ("one", "two", "three", "four")
+
+
+def make_shapes(out: Location, scenes: int, *, seed: int = 0, overwrite: bool = False) -> Path:
+    """Write `images/`, `items.jsonl` and `variants.jsonl` (12 a scene), and return the last one's path.
+
+    A scene depends on its number and the seed alone, so a larger set extends a smaller one.
+    """
+    require_positive(scenes=scenes)
+    root = Path(out)
+    for name in ("variants.jsonl", "items.jsonl"):
+        Folder.at(root).require_vacant(name, overwrite)
+    (root / "images").mkdir(parents=True, exist_ok=True)
+    lines = []
+    for number in range(scenes):
+        name = f"shapes-{seed}-{number:05}"
+        rng = random.Random(name)
+        family = list(FAMILIES)[number % len(FAMILIES)]
+        count = rng.randint(1 if family == "count" else 2, len(CORNERS))
+        traits = (rng.sample(list(pool), count) for pool in (COLOURS, SHAPES, CORNERS))
+        things = [Thing(*thing) for thing in zip(*traits, strict=True)]
+        question = FAMILIES[family](things[0], count)
+        wrong = rng.sample([option for option in question.candidates if option != question.answer], 3)
+        _draw(things, rng).save(root / "images" / f"{name}.png")
+        item = {
+            "item_id": f"{name}-{family}",
+            "scene_id": name,
+            "image": f"images/{name}.png",
+            "question_family": family,
+            "question": question.text,
+            "options": rng.sample([question.answer, *wrong], 4),
+            "answer": question.answer,
+            "objects": [" ".join(thing) for thing in things],
+        }
+        lines.append(json.dumps(item) + "\n")
+    Folder.at(root).write("items.jsonl", "".join(lines).encode())
+    make_variants(root / "items.jsonl", root / "variants.jsonl", wording="smolvlm", overwrite=True)
+    return root / "variants.jsonl"
+
+
+def _draw(things: list[Thing], rng: random.Random) -> Image.Image:
+    quarter = EDGE * OVERSAMPLING / 4
+    image = Image.new("RGB", (EDGE * OVERSAMPLING,) * 2, "white")
+    pen = ImageDraw.Draw(image)
+    for thing in things:
+        x, y = (quarter * (at + rng.uniform(-0.2, 0.2)) for at in CORNERS[thing.corner])
+        r, fill = quarter * rng.uniform(0.5, 0.72), COLOURS[thing.colour]
+        if thing.shape == "circle":
+            pen.circle((x, y), r, fill)
+        elif thing.shape == "cross":
+            pen.rectangle((x - r, y - r / 3, x + r, y + r / 3), fill)
+            pen.rectangle((x - r / 3, y - r, x + r / 3, y + r), fill)
+        else:
+            pen.regular_polygon((x, y, 1.1 * r), 4 if thing.shape == "square" else 3, fill=fill)
+    return image.reduce(OVERSAMPLING)

@@ -1,0 +1,1 @@
+"""What every long job needs: errors, progress, devices, folders, hashes and splits."""

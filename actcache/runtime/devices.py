@@ -1,0 +1,22 @@
+"""Which device to compute on, and in which precision."""
+
+import torch
+
+from actcache.runtime.errors import ActcacheError, first_line
+
+
+def choose_device(name: str | torch.device | None = None) -> torch.device:
+    """The named device, proved usable, or else the best one present."""
+    if name is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ActcacheError(f"cannot use device {name}: {first_line(error)}") from None
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies bfloat16. Emulation is about ten times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

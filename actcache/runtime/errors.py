@@ -1,0 +1,44 @@
+"""The errors that a user can act on. Each message is one line: the cause, then the remedy."""
+
+
+class ActcacheError(Exception):
+    """Something is wrong with the input, not with actcache."""
+
+
+class RowError(ActcacheError):
+    """One record cannot be used. `--skip-bad` records these and goes on."""
+
+    def __init__(self, source: str, cause: str) -> None:
+        super().__init__(source, cause)
+        self.source, self.cause = source, cause
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.cause}"
+
+
+class DamageError(ActcacheError):
+    """Stored bytes are not those that were written."""
+
+    @property
+    def cause(self) -> str:
+        return self.args[0]
+
+    def __str__(self) -> str:
+        return "; ".join(self.args)
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, short enough to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__
+
+
+def require_choice(option: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ActcacheError(f"{option} is {value!r}; choose from {', '.join(map(str, choices))}")
+
+
+def require_positive(**values: int | None) -> None:
+    for option, value in values.items():
+        if value is not None and value < 1:
+            raise ActcacheError(f"{option} is {value}; it must be at least 1")

@@ -1,0 +1,110 @@
+"""A folder on any fsspec file system, in which a file appears whole or not at all."""
+
+import json
+import os
+import shutil
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from actcache.runtime.errors import ActcacheError, first_line
+
+Location = str | os.PathLike[str]
+UNFINISHED = ".partial"
+
+
+@dataclass(frozen=True)
+class Folder:
+    fs: fsspec.AbstractFileSystem
+    path: str
+    label: str
+    """The folder as the user named it, for messages."""
+
+    @classmethod
+    def at(cls, location: Location) -> "Folder":
+        name = os.fspath(location)
+        try:
+            fs, path = fsspec.url_to_fs(name)
+        except (ValueError, ImportError) as error:
+            raise ActcacheError(f"cannot open {name}: {first_line(error)}") from None
+        return cls(fs, path, name.rstrip("/"))
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(self.fs, f"{self.path}/{name}", f"{self.label}/{name}")
+
+    def __str__(self) -> str:
+        return self.label
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    def has(self, name: str) -> bool:
+        return self.fs.exists(f"{self.path}/{name}")
+
+    def names(self) -> list[str]:
+        """What the folder holds, less the leftovers of interrupted writes."""
+        try:
+            paths = self.fs.ls(self.path, detail=False, refresh=True)
+        except FileNotFoundError:
+            return []
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths if not path.endswith(UNFINISHED))
+
+    def read(self, name: str) -> bytes:
+        return self.fs.cat_file(f"{self.path}/{name}")
+
+    def read_json(self, name: str) -> Any:
+        return json.loads(self.read(name))
+
+    def write(self, name: str, content: bytes, *, replace: bool = True) -> None:
+        """Write atomically. Without `replace`, the first writer wins and others get FileExistsError."""
+        if not self.is_local:
+            self.fs.pipe_file(f"{self.path}/{name}", content, mode="overwrite" if replace else "create")
+            return
+        target = Path(self.path, name)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}{UNFINISHED}")
+        try:
+            draft.write_bytes(content)
+            (os.replace if replace else _place_first)(draft, target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def write_json(self, name: str, value: Any, *, replace: bool = True) -> None:
+        self.write(name, (json.dumps(value, indent=2) + "\n").encode(), replace=replace)
+
+    def remove(self, name: str) -> None:
+        # LocalFileSystem.rm would take brackets in the path for a glob.
+        path = Path(self.path, name)
+        if self.is_local and path.is_dir():
+            shutil.rmtree(path)
+        elif self.is_local:
+            path.unlink(missing_ok=True)
+        elif self.has(name):
+            self.fs.rm(f"{self.path}/{name}", recursive=True)
+
+    def free_bytes(self) -> int | None:
+        if not self.is_local:
+            return None
+        path = Path(self.path)
+        return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
+
+    def require_vacant(self, name: str, overwrite: bool) -> None:
+        """Refuse to replace the finished work that the file `name` marks, unless asked to."""
+        if self.fs.isfile(self.path):
+            raise ActcacheError(f"{self} is a file; name a folder")
+        if self.has(name) and not overwrite:
+            raise ActcacheError(f"{self}/{name} exists; choose another folder or pass --overwrite")
+
+
+def _place_first(draft: Path, target: Path) -> None:
+    try:
+        os.link(draft, target)
+    except OSError:  # The target exists, or the file system has no hard links.
+        if target.exists():
+            raise FileExistsError(target) from None
+        draft.replace(target)

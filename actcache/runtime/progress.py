@@ -1,0 +1,48 @@
+"""The one progress bar, and notices. Both go to standard error, which leaves standard output for results."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+SECONDS_BETWEEN_LOG_LINES = 30
+
+# Messages quote users' text, which must never be read as markup.
+console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+def notify(message: str) -> None:
+    console.print(message, soft_wrap=True)
+
+
+@contextmanager
+def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with each amount of work done. A log file gets lines in place of a bar."""
+    start = logged = time.monotonic()
+    done = 0
+
+    def status() -> str:
+        rate = done / max(time.monotonic() - start, 1e-6)
+        count = f"{done:,} {unit}" if total is None else f"{done:,}/{total:,} {unit}"
+        left = f", {timedelta(seconds=round((total - done) / rate))} left" if total and done else ""
+        return f"{count}, {rate:,.1f}/s{left}"
+
+    def advance(amount: int) -> None:
+        nonlocal done, logged
+        done += amount
+        if live:
+            bar.update(task, completed=done, status=status())
+        elif time.monotonic() - logged > SECONDS_BETWEEN_LOG_LINES:
+            logged = time.monotonic()
+            notify(f"{label}: {status()}")
+
+    live = console.is_terminal or console.is_jupyter
+    columns = TextColumn(label, markup=False), BarColumn(), TextColumn("{task.fields[status]}")
+    with Progress(*columns, console=console, transient=True, disable=not live) as bar:
+        task = bar.add_task(label, total=total, status=status())
+        yield advance
+    if total:
+        notify(f"{label}: {status().removesuffix(', 0:00:00 left')}, in {time.monotonic() - start:.1f} s")

@@ -1,0 +1,66 @@
+"""A shuffled pass over one stage: chunks in random order, their rows mixed in a buffer of fixed size."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from actcache.runtime.errors import require_positive
+from actcache.runtime.threads import map_ahead
+from actcache.store.contents import ChunkRead
+from actcache.store.parts import ENCODINGS
+from actcache.store.tensors import to_tensor
+
+if TYPE_CHECKING:
+    from actcache.store.cache import Cache
+
+BUFFER_BYTES = 1 << 27
+Batch = tuple[torch.Tensor, torch.Tensor]
+
+
+class Batches(IterableDataset[Batch]):
+    """Every row once. The workers of a `DataLoader(batches, batch_size=None)` share the chunks out."""
+
+    def __init__(self, cache: "Cache", stage: int, size: int, seed: int) -> None:
+        require_positive(size=size)
+        self.cache, self.stage, self.size, self.seed = cache, stage, size, seed
+        self._dtype = np.dtype(ENCODINGS[cache.header.dtype].dtype)
+
+    def __iter__(self) -> Iterator[Batch]:
+        spare: Batch | None = None
+        for rows, states in map_ahead(self._fill, enumerate(self._buffers()), ahead=2):
+            start = 0
+            if spare:  # The last buffer's remainder opens this one's first batch.
+                start = self.size - len(spare[0])
+                spare = torch.cat([spare[0], rows[:start]]), torch.cat([spare[1], states[:start]])
+                if len(spare[0]) < self.size:
+                    continue
+                yield spare
+            end = len(rows) - (len(rows) - start) % self.size
+            for at in range(start, end, self.size):
+                yield rows[at : at + self.size], states[at : at + self.size]
+            spare = (rows[end:], states[end:]) if end < len(rows) else None
+        if spare:
+            yield spare
+
+    def _buffers(self) -> Iterator[list[ChunkRead]]:
+        chunks = list(self.cache.contents.chunk_reads(self.cache.rows))
+        order = np.random.default_rng(self.seed).permutation(len(chunks))
+        if worker := get_worker_info():
+            order = order[worker.id :: worker.num_workers]
+        total = sum(len(chunks[at].places) for at in order) * self.cache.header.model.width * self._dtype.itemsize
+        for share in np.array_split(order, max(1, -(-total // BUFFER_BYTES))):
+            if len(share):
+                yield [chunks[at] for at in share]
+
+    def _fill(self, numbered: tuple[int, list[ChunkRead]]) -> Batch:
+        number, chunks = numbered
+        counts = np.cumsum([len(chunk.places) for chunk in chunks])
+        rows = np.empty(counts[-1], np.int64)
+        states = np.empty((len(rows), self.cache.header.model.width), self._dtype)
+        seats = np.random.default_rng([self.seed, number + 1]).permutation(len(rows))
+        for chunk, share in zip(chunks, np.split(seats, counts[:-1]), strict=True):
+            rows[share], states[share] = chunk.places, chunk.read(self.stage)
+        return torch.from_numpy(rows), to_tensor(states)

@@ -1,0 +1,94 @@
+"""The index of an open cache: which stored row holds each state, in the data's order.
+
+Parts hold examples in whatever order they were traced, and two runs may have stored the same one. Above this
+module there is only one sequence of rows, the same however the work was divided or interrupted.
+"""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from actcache.runtime.folders import Folder
+from actcache.store.header import Header, damaged
+from actcache.store.manifest import Manifest
+from actcache.store.parts import EXAMPLE_SCHEMA, EXAMPLES, PARTS, TOKEN_SCHEMA, TOKENS, Part, committed_parts
+
+
+class ChunkRead(NamedTuple):
+    part: Part
+    number: int
+    offsets: np.ndarray
+    """Which of the chunk's rows are wanted."""
+    places: np.ndarray
+    """Where each stands in the request."""
+
+    def read(self, stage: int) -> np.ndarray:
+        chunk, first, count = self.part.chunk(stage, self.number), self.offsets[0], len(self.offsets)
+        consecutive = (np.diff(self.offsets) == 1).all()
+        return chunk[first : first + count] if consecutive else chunk[self.offsets]
+
+
+class Contents:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.header = Header.read(folder)
+        self.manifest = Manifest.read(folder)  # Before the parts, which a live writer may be adding to.
+        self.parts = committed_parts(folder, self.header)
+        stored = self._concatenate(EXAMPLES, EXAMPLE_SCHEMA)
+        expected = self.manifest.records.filter(pc.field("error").is_null())
+        found = pc.index_in(expected["digest"], stored["digest"].combine_chunks()).drop_null().to_numpy()
+        self.missing = len(expected) - len(found)
+        if self.missing and self.manifest.finished:
+            raise damaged(folder, PARTS, f"has lost {self.missing:,} of its {len(expected):,} examples")
+        self.examples = stored.take(found)
+        sizes = stored["rows"].to_numpy()
+        counts = sizes[found]
+        shifts = (np.cumsum(sizes) - sizes)[found] - (np.cumsum(counts) - counts)
+        self.example_of_row = np.repeat(np.arange(len(found)), counts)
+        self._stored_row = np.arange(counts.sum()) + np.repeat(shifts, counts)
+
+    @cached_property
+    def tokens(self) -> pa.Table:
+        return self._concatenate(TOKENS, TOKEN_SCHEMA).take(self._stored_row)
+
+    @cached_property
+    def columns(self) -> pa.Table:
+        """Each example's id and group, then the dataset's own columns."""
+        values: dict[str, list[Any]] = {}
+        for at, text in enumerate(self.examples["columns"]):
+            for name, value in json.loads(text.as_py()).items():
+                if name not in values:
+                    values[name] = [None] * len(self.examples)
+                values[name][at] = value
+        fixed = {name: self.examples[name] for name in ("example_id", "group")}
+        return pa.table(fixed | {name: _typed(column) for name, column in values.items()})
+
+    def chunk_reads(self, rows: np.ndarray) -> Iterator[ChunkRead]:
+        """How to fetch the rows, touching each chunk once."""
+        wanted = self._stored_row[rows]
+        order = np.argsort(wanted, kind="stable")
+        wanted = wanted[order]
+        first = 0
+        for part in self.parts:
+            edges = first + np.minimum(np.arange(part.chunks + 1) * part.chunk_rows, part.rows)
+            cuts = np.searchsorted(wanted, edges)
+            for number in np.flatnonzero(np.diff(cuts)).tolist():
+                run = slice(cuts[number], cuts[number + 1])
+                yield ChunkRead(part, number, wanted[run] - edges[number], order[run])
+            first += part.rows
+
+    def _concatenate(self, name: str, schema: pa.Schema) -> pa.Table:
+        return pa.concat_tables([schema.empty_table(), *(part.table(name) for part in self.parts)])
+
+
+def _typed(values: list[Any]) -> pa.Array:
+    """A column in its own type, or as text if its values have several."""
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, OverflowError):
+        return pa.array([value if isinstance(value, str | None) else json.dumps(value) for value in values])

@@ -1,0 +1,201 @@
+"""A part: the states and tables of a run of examples, written once by one writer.
+
+Its group file is written last and commits it. A folder without one is an interrupted write, and no reader
+sees it. That one rule gives resume, append and concurrent writers, with no locks.
+"""
+
+import math
+import time
+import uuid
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from actcache.runtime.errors import RowError
+from actcache.runtime.folders import Folder
+from actcache.runtime.hashes import digest
+from actcache.store.header import GROUP_FILE, ROLES, Header, damaged, read_file, read_group, write_group
+
+PARTS = "parts"
+CHUNK_ROWS = 2048
+EXAMPLES, TOKENS, THUMBNAILS = "examples.parquet", "tokens.parquet", "thumbnails.parquet"
+ARRAY_FILE = f"states/{GROUP_FILE}"
+
+
+class Encoding(NamedTuple):
+    dtype: str
+    nan: Any
+    exponent: int
+    """The bits that are all set in an infinity or a NaN."""
+
+
+# Zarr has no bfloat16, so its bits are stored as integers.
+ENCODINGS = {"bfloat16": Encoding("<u2", 0x7FC0, 0x7F80), "float32": Encoding("<f4", math.nan, 0x7F800000)}
+EXAMPLE_SCHEMA = pa.schema(
+    {
+        "example_id": pa.string(),
+        "digest": pa.string(),
+        "group": pa.string(),
+        "rows": pa.int64(),
+        "images": pa.list_(pa.string()),
+        "columns": pa.large_string(),
+    }
+)
+TOKEN_SCHEMA = pa.schema(
+    {
+        "example_id": pa.string(),
+        "position": pa.int32(),
+        "token_id": pa.int32(),
+        "role": pa.string(),
+        "last": pa.bool_(),
+        "causal": pa.bool_(),
+        "next_token_id": pa.int32(),
+    }
+)
+
+
+class Entry(NamedTuple):
+    """One example, ready to store."""
+
+    example: dict[str, Any]
+    """Its row of the example table, less `rows`."""
+    tokens: dict[str, np.ndarray]
+    """Its rows of the token table, less `example_id`. A role is an index into ROLES, and -1 is null."""
+    states: np.ndarray
+    """[stages, rows, width], in the cache's encoding."""
+    thumbnails: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Part:
+    folder: Folder
+    header: Header
+    rows: int
+    chunk_rows: int
+    compressed: bool
+    files: dict[str, str]
+    """The digest of each file but the chunks, which carry their own checksums."""
+
+    @classmethod
+    def read(cls, folder: Folder, header: Header) -> "Part":
+        fields = read_group(folder)
+        if fields.pop("fingerprint") != header.fingerprint:
+            raise damaged(folder, GROUP_FILE, "belongs to a cache with other settings")
+        return cls(folder, header, **fields)
+
+    @property
+    def chunks(self) -> int:
+        """How many chunks each stage has."""
+        return -(-self.rows // self.chunk_rows)
+
+    def file(self, name: str) -> bytes:
+        content = read_file(self.folder, name)
+        if digest(content) != self.files[name]:
+            raise damaged(self.folder, name, "is damaged")
+        return content
+
+    def table(self, name: str) -> pa.Table:
+        return pq.ParquetFile(pa.BufferReader(self.file(name))).read(use_threads=False)
+
+    def chunk(self, stage: int, number: int) -> np.ndarray:
+        """[chunk_rows, width]. Zarr's own reader would fill in for a missing chunk without a word."""
+        import numcodecs
+
+        name = f"states/c.{self.header.stages.index(stage)}.{number}.0"
+        content = read_file(self.folder, name)
+        try:
+            values = numcodecs.CRC32C(location="end").decode(content)
+            values = numcodecs.Blosc().decode(values) if self.compressed else values
+            flat = np.frombuffer(values, ENCODINGS[self.header.dtype].dtype)
+            return flat.reshape(self.chunk_rows, self.header.model.width)
+        except (RuntimeError, ValueError):
+            raise damaged(self.folder, name, "fails its checksum") from None
+
+
+def part_folders(cache: Folder) -> list[Folder]:
+    """Oldest first, committed or not."""
+    return [cache / PARTS / name for name in (cache / PARTS).names() if name != GROUP_FILE and name[0] != "."]
+
+
+def committed_parts(cache: Folder, header: Header) -> list[Part]:
+    return [Part.read(folder, header) for folder in part_folders(cache) if folder.has(GROUP_FILE)]
+
+
+def write_part(cache: Folder, header: Header, entries: list[Entry], compress: bool) -> None:
+    name = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:12]}"
+    folder = cache / PARTS / name
+    rows = sum(entry.states.shape[1] for entry in entries)
+    chunk_rows = math.ceil(rows / max(1, round(rows / CHUNK_ROWS)))  # Equal chunks waste no padding.
+    try:
+        files = {ARRAY_FILE: _write_states(folder, header, entries, rows, chunk_rows, compress)}
+        files |= {name: to_parquet(table) for name, table in _tables(entries).items()}
+        for file, content in files.items():
+            folder.write(file, content)
+        shape = {"rows": rows, "chunk_rows": chunk_rows, "compressed": compress}
+        digests = {file: digest(content) for file, content in files.items()}
+        write_group(folder, {"fingerprint": header.fingerprint, **shape, "files": digests})
+    except Exception:
+        (cache / PARTS).remove(name)  # On a full disk, this gives the space back.
+        raise
+
+
+def to_parquet(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd")
+    return sink.getvalue().to_pybytes()
+
+
+def _write_states(
+    folder: Folder, header: Header, entries: list[Entry], rows: int, chunk_rows: int, compress: bool
+) -> bytes:
+    """Write the chunks, and return the array's metadata."""
+    import zarr
+    from zarr.codecs import BloscCodec, Crc32cCodec
+
+    encoding, width = ENCODINGS[header.dtype], header.model.width
+    squeeze = [BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")] if compress else []
+    encoded: dict[str, Any] = {}  # Zarr encodes into this, so that every file goes out through `Folder`.
+    array = zarr.create_array(
+        encoded,
+        shape=(len(header.stages), rows, width),
+        chunks=(1, chunk_rows, width),
+        dtype=encoding.dtype,
+        fill_value=encoding.nan,
+        compressors=[*squeeze, Crc32cCodec()],
+        chunk_key_encoding={"name": "default", "separator": "."},
+        dimension_names=("stage", "row", "feature"),
+        config={"write_empty_chunks": True},
+    )
+    metadata = encoded.pop(GROUP_FILE).to_bytes()
+    for slot, stage in enumerate(header.stages):
+        # Zarr would cast floats to the integers of the bfloat16 encoding by value.
+        states = np.concatenate([entry.states[slot] for entry in entries], dtype=encoding.dtype, casting="no")
+        if not _finite(states, encoding):
+            name = next(entry for entry in entries if not _finite(entry.states[slot], encoding)).example
+            raise RowError(f"example {name['example_id']!r}", f"the model's state at stage {stage} is not finite")
+        array[slot] = states
+        while encoded:
+            key, chunk = encoded.popitem()
+            folder.write(f"states/{key}", chunk.as_buffer_like())
+    return metadata
+
+
+def _finite(states: np.ndarray, encoding: Encoding) -> bool:
+    return bool((states.view(f"<u{states.itemsize}") & encoding.exponent).max() < encoding.exponent)
+
+
+def _tables(entries: list[Entry]) -> dict[str, pa.Table]:
+    counts = [entry.states.shape[1] for entry in entries]
+    listed = [entry.example | {"rows": count} for entry, count in zip(entries, counts, strict=True)]
+    examples = pa.Table.from_pylist(listed, EXAMPLE_SCHEMA)
+    tokens = {name: np.concatenate([entry.tokens[name] for entry in entries]) for name in entries[0].tokens}
+    tokens["example_id"] = examples["example_id"].take(np.repeat(np.arange(len(entries)), counts))
+    tokens["role"] = pa.array(ROLES).take(tokens["role"])
+    tokens["next_token_id"] = pa.array(tokens["next_token_id"], mask=tokens["next_token_id"] < 0)
+    tables = {EXAMPLES: examples, TOKENS: pa.table(tokens).select(TOKEN_SCHEMA.names).cast(TOKEN_SCHEMA)}
+    if pictures := {name: jpeg for entry in entries for name, jpeg in entry.thumbnails.items()}:
+        tables[THUMBNAILS] = pa.table({"image": list(pictures), "jpeg": list(pictures.values())})
+    return tables

@@ -1,0 +1,1 @@
+"""The live model: load it, encode prompts, share their prefixes, trace, extract."""

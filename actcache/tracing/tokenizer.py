@@ -1,0 +1,87 @@
+"""A tokenizer for which a user's text stays text, even where it spells a special token such as `<image>`.
+
+Special tokens are matched before normalisation. So `escape` puts a Unicode noncharacter inside each spelling,
+and an extra normaliser takes it out again: the match is broken, and the text is tokenised as it was written.
+"""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import Any
+
+from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
+
+from actcache.runtime.errors import ActcacheError
+
+BREAK = "\ufdd0"
+
+
+class SafeTokenizer:
+    def __init__(self, tokenizer: Any, placeholders: Iterable[int]) -> None:
+        """`tokenizer` is transformers'. `placeholders` are ids to treat as special, whatever it says of them."""
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ActcacheError(f"{type(tokenizer).__name__} gives no character offsets, which roles need")
+        self._backend = backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        backend.no_truncation()  # A tokenizer file may ask for either, and would get it silently.
+        backend.no_padding()
+        self.json: str = backend.to_str()
+        added, extra = backend.get_added_tokens_decoder(), set(placeholders)
+        if backend.get_vocab_size() - len(added) < 2:
+            # transformers builds an empty tokenizer when a folder has no tokenizer files.
+            raise ActcacheError(f"{tokenizer.name_or_path} has no tokenizer; save one beside the model")
+        special = [token for number, token in added.items() if token.special or number in extra]
+        backend.add_special_tokens([_unnormalised(token) for token in special if token.normalized])
+        original = [backend.normalizer] if backend.normalizer else []
+        backend.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *original])
+        self._spellings = [token.content for token in special if len(token.content) > 1]
+        self._openings = re.compile("|".join({re.escape(text[:2]) for text in self._spellings}) or "(?!)")
+
+    def escape(self, text: str) -> str:
+        if BREAK in text:
+            raise ActcacheError("its text holds the Unicode noncharacter U+FDD0")
+        if self._openings.search(text):
+            for spelling in self._spellings:
+                text = text.replace(spelling, spelling[0] + BREAK + spelling[1:])
+        return text
+
+    def encode(self, text: str, add_special_tokens: bool) -> Encoding:
+        return self._backend.encode(text, add_special_tokens=add_special_tokens)
+
+    def pieces(self, ids: list[int]) -> list[str]:
+        return self._backend.decode_batch([[token] for token in ids], skip_special_tokens=False)
+
+    def windows(self, text: str, size: int) -> list[str]:
+        """Cut a text into pieces of at most `size` tokens, between words where possible. Nothing is dropped."""
+        pieces, start = [], 0
+        while start < len(text):
+            pieces.append(self._first_window(text, start, size))
+            start += len(pieces[-1])
+        return pieces
+
+    def _first_window(self, text: str, start: int, size: int) -> str:
+        piece = text[start : start + 8 * size]
+        # A piece may tokenise differently once cut, so it is measured again until it fits.
+        while len(piece) > 1:
+            escaped = self.escape(piece)
+            encoding = self.encode(escaped, add_special_tokens=True)
+            if len(encoding) > size:
+                end = len(escaped[: max(end for _, end in encoding.offsets[:size])].replace(BREAK, ""))
+                piece = piece[: min(max(end, 1), len(piece) - 1)]
+            elif (cut := _last_word_boundary(text, start, start + len(piece))) < start + len(piece):
+                piece = text[start:cut]
+            else:
+                break
+        return piece
+
+
+def _last_word_boundary(text: str, start: int, end: int) -> int:
+    """Where the last word in the second half of text[start:end] ends; `end` if there is no better place."""
+    ends = [match.end() for match in re.finditer(r"\S(?=\s)", text[start : end + 1])]
+    if end == len(text) or bisect_right(ends, (end - start) // 2) == len(ends):
+        return end
+    return start + ends[-1]
+
+
+def _unnormalised(token: AddedToken) -> AddedToken:
+    edges = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip")}
+    return AddedToken(token.content, normalized=False, special=True, **edges)

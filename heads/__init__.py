@@ -1,0 +1,1 @@
+"""Decision heads that train through a live trace. This release has none."""

@@ -1,0 +1,52 @@
+import functools
+import random
+
+import numpy as np
+import pytest
+import transformers
+from PIL import Image
+
+import actcache
+from tests.families import save_tiny
+
+transformers.logging.disable_progress_bar()
+WORDS = ["red", "blue", "cat", "dog", "runs", "sleeps", "under", "over", "the", "a", "quick", "table", "why", "not"]
+
+
+def sentences(count, seed=0, longest=12):
+    rng = random.Random(seed)
+    return [{"text": " ".join(rng.choices(WORDS, k=rng.randint(3, longest)))} for _ in range(count)]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a family's tiny model."""
+    return functools.cache(lambda family, seed=0: save_tiny(family, tmp_path_factory.mktemp(family), seed))
+
+
+@pytest.fixture(scope="session")
+def loaded(tiny):
+    return functools.cache(lambda family, dtype="float32": actcache.load_model(tiny(family), dtype=dtype))
+
+
+@pytest.fixture(scope="session")
+def images(tmp_path_factory):
+    """Paths of noise images. The first two have one size, and so the same placeholder tokens."""
+    folder, rng = tmp_path_factory.mktemp("images"), np.random.default_rng(0)
+    paths = []
+    for number, shape in enumerate([(64, 64), (64, 64), (40, 100), (120, 60)]):
+        paths.append(str(folder / f"{number}.png"))
+        Image.fromarray(rng.integers(0, 256, (*shape, 3), np.uint8)).save(paths[-1])
+    return paths
+
+
+@pytest.fixture(scope="session")
+def text_cache(loaded, tmp_path_factory):
+    """A read-only cache of 120 sentences, for a family."""
+
+    @functools.cache
+    def build(family="llama", dtype="float32"):
+        records = [record | {"topic": "abc"[n % 3], "n": n} for n, record in enumerate(sentences(120))]
+        return actcache.extract(loaded(family, dtype), records, tmp_path_factory.mktemp("cache"))
+
+    return build
