@@ -69,7 +69,8 @@ def _qwen(config_class, processor_class, sections, vision, patch, video):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections}
     config = config_class(
         text_config=TEXT | {"head_dim": 16, "rope_parameters": rope},
-        vision_config={"hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32} | vision,
+        vision_config={"hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
+        | vision,
         image_token_id=words.image_token_id,
         video_token_id=words.video_token_id,
         vision_start_token_id=start,
@@ -82,7 +83,9 @@ def _qwen(config_class, processor_class, sections, vision, patch, video):
 
 def qwen2_5_vl():
     vision = {"depth": 2, "fullatt_block_indexes": [1]}
-    return _qwen(hf.Qwen2_5_VLConfig, hf.Qwen2_5_VLProcessor, [2, 3, 3], vision, 14, hf.Qwen2VLVideoProcessor())
+    return _qwen(
+        hf.Qwen2_5_VLConfig, hf.Qwen2_5_VLProcessor, [2, 3, 3], vision, 14, hf.Qwen2VLVideoProcessor()
+    )
 
 
 def qwen3_vl():
@@ -92,7 +95,10 @@ def qwen3_vl():
 
 def internvl():
     words = tokenizer(
-        start_image_token="<img>", end_image_token="</img>", context_image_token="<IMG_CONTEXT>", video_token="<video>"
+        start_image_token="<img>",
+        end_image_token="</img>",
+        context_image_token="<IMG_CONTEXT>",
+        video_token="<video>",
     )
     config = hf.InternVLConfig(
         text_config=TEXT | {"model_type": "qwen3", "head_dim": 16},
@@ -115,7 +121,11 @@ def llava_onevision():
         image_grid_pinpoints=grid,
     )
     images = hf.LlavaOnevisionImageProcessor(size=SQUARE, image_grid_pinpoints=grid)
-    options = {"num_image_tokens": 16, "vision_feature_select_strategy": "full", "chat_template": template("<image>")}
+    options = {
+        "num_image_tokens": 16,
+        "vision_feature_select_strategy": "full",
+        "chat_template": template("<image>"),
+    }
     return config, hf.LlavaOnevisionProcessor(images, words, hf.LlavaOnevisionVideoProcessor(), **options)
 
 
@@ -124,7 +134,8 @@ def paligemma2():
     images.image_seq_length = 16
     processor = hf.PaliGemmaProcessor(images, tokenizer(bos=True))
     config = hf.PaliGemmaConfig(
-        text_config=GEMMA | {"model_type": "gemma2", "vocab_size": len(processor.tokenizer), "sliding_window": 64},
+        text_config=GEMMA
+        | {"model_type": "gemma2", "vocab_size": len(processor.tokenizer), "sliding_window": 64},
         vision_config=VISION | {"model_type": "siglip_vision_model", "vision_use_head": False},
         image_token_index=processor.image_token_id,
         vocab_size=len(processor.tokenizer),
@@ -150,7 +161,9 @@ def idefics3():
 
 
 def gemma3():
-    words = tokenizer(bos=True, boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<soft>")
+    words = tokenizer(
+        bos=True, boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<soft>"
+    )
     config = hf.Gemma3Config(
         text_config=GEMMA,
         vision_config=VISION,
@@ -192,7 +205,10 @@ UNLISTED_FAMILIES = {
     "mamba": lambda: (hf.MambaConfig(vocab_size=320, hidden_size=32, num_hidden_layers=2), tokenizer()),
 }
 REFUSED_FAMILIES = {
-    "opt": lambda: (hf.OPTConfig(**_without("num_key_value_heads"), ffn_dim=64, word_embed_proj_dim=16), tokenizer()),
+    "opt": lambda: (
+        hf.OPTConfig(**_without("num_key_value_heads"), ffn_dim=64, word_embed_proj_dim=16),
+        tokenizer(),
+    ),
 }
 FAMILIES = VISION_FAMILIES | TEXT_FAMILIES | UNLISTED_FAMILIES | REFUSED_FAMILIES
 

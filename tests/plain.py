@@ -26,7 +26,10 @@ class Plain:
             return {name: value for name, value in inputs.items() if name != "labels"}
         content = record.get("prompt")
         if self.vision:
-            content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": content}]
+            content = [
+                *({"type": "image", "image": image} for image in images),
+                {"type": "text", "text": content},
+            ]
         messages = record.get("messages") or [{"role": "user", "content": content}]
         return self.processor.apply_chat_template(
             messages,
@@ -54,10 +57,14 @@ class Plain:
         return torch.stack(states), logits
 
     def assert_matches(self, cache, records):
-        assert cache.examples["example_id"].to_pylist() == [str(r.get("id", n)) for n, r in enumerate(records)]
+        assert cache.examples["example_id"].to_pylist() == [
+            str(r.get("id", n)) for n, r in enumerate(records)
+        ]
         stored = torch.stack([cache.states(stage) for stage in cache.stages])
         for name, record in zip(cache.examples["example_id"], records, strict=True):
-            rows = torch.from_numpy(pc.indices_nonzero(pc.equal(cache.tokens["example_id"], name)).to_numpy().astype(int))
+            rows = torch.from_numpy(
+                pc.indices_nonzero(pc.equal(cache.tokens["example_id"], name)).to_numpy().astype(int)
+            )
             tokens = cache.tokens.take(rows.numpy()).to_pydict()
             inputs = self.inputs(record)
             states, logits = self.run(inputs)

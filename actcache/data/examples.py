@@ -5,15 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from actcache.data.fields import CONTENT, GROUPS, IDS, IMAGES, list_fields
 from actcache.data.images import ImageFile, ImageFinder
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.hashes import digest_json
 
-CONTENT = ("text", "prompt", "messages")
-IMAGES = ("image", "images")
-IDS = ("id", "example_id", "variant_id")
-GROUPS = ("group", "scene_id")
-FIELDS = (*CONTENT, *IMAGES, *IDS, *GROUPS)
 SPEAKERS = ("system", "user", "assistant", "tool")
 
 
@@ -66,36 +62,11 @@ class Example:
         return cls(**fields)
 
 
-def name_fields(record: Any, mapping: Mapping[str, str]) -> dict[str, Any]:
-    """The record under actcache's names, in any letter case. `mapping` gives a field's column."""
-    if not isinstance(record, Mapping):
-        raise ActcacheError(f"a record must be an object with named fields, not {type(record).__name__}")
-    present = {str(name).strip().lower(): name for name in record}
-    named = {}
-    for name, value in record.items():
-        plain = str(name).strip().lower()
-        if plain in FIELDS and present[plain] != name:
-            raise ActcacheError(f"both {name!r} and {present[plain]!r} could be the field `{plain}`")
-        named[plain if plain in FIELDS else str(name)] = value
-    # A chosen column displaces its rivals, which stay as ordinary columns under another name.
-    sources = {column.strip().lower() for column in mapping.values()}
-    for rivals in (CONTENT, IMAGES, IDS, GROUPS):
-        if mapping.keys() & rivals:
-            displaced = {name: named.pop(name) for name in rivals if name in named}
-            named |= {f"original_{name}": value for name, value in displaced.items() if name not in sources}
-    for field, column in mapping.items():
-        name = present.get(column.strip().lower())
-        if name is None and field not in IMAGES:
-            raise ActcacheError(f"it has no column {column!r} to use as `{field}`; it has {_list(record)}")
-        named[field] = record.get(name)
-    return named
-
-
 def parse_example(record: dict[str, Any], number: int, source: str, finder: ImageFinder) -> Example:
     given = [name for name in CONTENT if record.get(name) is not None]
     if len(given) != 1:
         raise ActcacheError(
-            f"it needs exactly one of `text`, `prompt` and `messages`, and has {_list(record)}; "
+            f"it needs exactly one of `text`, `prompt` and `messages`, and has {list_fields(record)}; "
             "choose a column with --column prompt=NAME"
         )
     field = given[0]
@@ -110,7 +81,9 @@ def parse_example(record: dict[str, Any], number: int, source: str, finder: Imag
         raise ActcacheError(f"`{field}` is empty")
     # With no group given, equal inputs still share one, so a duplicate never lands on both sides of a split.
     group = _name(record, GROUPS) or (images[0].digest if images else digest_json(turns))
-    kept = {name: _plain(value) for name, value in record.items() if name not in ("id", "example_id", "group")}
+    kept = {
+        name: _plain(value) for name, value in record.items() if name not in ("id", "example_id", "group")
+    }
     return Example(_name(record, IDS) or str(number), group, source, turns, field == "text", images, kept)
 
 
@@ -132,7 +105,9 @@ def _parse_chat(
                 turns[-1].parts.append(_text(item.get("text"), "a message's content"))
             elif kind == "image":
                 turns[-1].parts.append(None)
-                value = next((item[key] for key in ("image", "path", "url") if item.get(key) is not None), None)
+                value = next(
+                    (item[key] for key in ("image", "path", "url") if item.get(key) is not None), None
+                )
                 slots.append(None if value is None else finder.find(value))
             else:
                 raise ActcacheError(f"message content of type {kind!r} is not supported; use text or image")
@@ -141,7 +116,9 @@ def _parse_chat(
         first_user.parts[:0] = [None] * len(loose)
         return turns, loose
     if slots.count(None) != len(loose):
-        raise ActcacheError(f"the messages have {slots.count(None)} empty image slots for {len(loose)} images")
+        raise ActcacheError(
+            f"the messages have {slots.count(None)} empty image slots for {len(loose)} images"
+        )
     spare = iter(loose)
     return turns, [slot or next(spare) for slot in slots]
 
@@ -179,7 +156,3 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return _plain(value.tolist())
     return None if isinstance(value, bytes) or hasattr(value, "tobytes") else str(value)
-
-
-def _list(record: Mapping[str, Any]) -> str:
-    return ", ".join(f"`{name}`" for name, value in record.items() if value is not None) or "no values"

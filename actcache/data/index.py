@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from actcache.data.examples import IMAGES, Example, name_fields, parse_example
+from actcache.data.examples import Example, parse_example
+from actcache.data.fields import IMAGES, name_fields
 from actcache.data.images import ImageFinder
 from actcache.data.sources import Source
 from actcache.runtime.errors import ActcacheError, RowError
@@ -54,7 +55,9 @@ class ExampleIndex:
                     examples = _examples(record, columns, number, place, finder, cut)
                 except ActcacheError as error:
                     self._refuse(RowError(place, str(error)))
-                    self._db.execute("INSERT INTO examples (source, error) VALUES (?, ?)", (place, str(error)))
+                    self._db.execute(
+                        "INSERT INTO examples (source, error) VALUES (?, ?)", (place, str(error))
+                    )
                 else:
                     for example, content in examples:
                         self._add(example, content)
@@ -64,7 +67,10 @@ class ExampleIndex:
             raise ActcacheError(
                 f"{self.name} has no usable record; {RowError(*bad)}" if bad else f"{self.name} is empty"
             )
-        if columns.keys() & IMAGES and not self._db.execute("SELECT max(image_key) FROM examples").fetchone()[0]:
+        if (
+            columns.keys() & IMAGES
+            and not self._db.execute("SELECT max(image_key) FROM examples").fetchone()[0]
+        ):
             raise ActcacheError(f"no record of {self.name} has an image in the column that --column names")
 
     def skip(self, example: Example, cause: str) -> None:

@@ -110,9 +110,14 @@ def _table(path: Path, key_columns: Collection[str]) -> Records:
         except StopIteration:
             return
         except csv.Error as error:
-            raise ActcacheError(f"{source}: a quotation mark is misplaced or never closed ({error})") from None
+            raise ActcacheError(
+                f"{source}: a quotation mark is misplaced or never closed ({error})"
+            ) from None
         if any(cell.strip() for at, cell in enumerate(cells) if at >= len(header) or (at and not header[at])):
-            yield source, ActcacheError(f"it has a cell under no column name; quote text that holds {delimiter!r}")
+            yield (
+                source,
+                ActcacheError(f"it has a cell under no column name; quote text that holds {delimiter!r}"),
+            )
         elif any(cell.strip() for cell in cells):
             cells += [""] * (len(header) - len(cells))
             yield source, {name: cell or None for name, cell in zip(header, cells, strict=False) if name}

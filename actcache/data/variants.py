@@ -9,20 +9,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from actcache.data.examples import name_fields
+from actcache.data.fields import name_fields
 from actcache.data.sources import open_source
+from actcache.data.wordings import ALPHABETS, DEFAULT_WORDING, WORDINGS
 from actcache.runtime.errors import ActcacheError, RowError, require_choice
 from actcache.runtime.folders import Folder, Location
 
-ALPHABETS = {"letters": "ABCDEFGHI", "numbers": "123456789", "rare_letters": "QZRXJVKWY"}
-WORDINGS = {
-    "clevr-mcq": "{question}\n{options}\nRespond with only the option label.\nAnswer:",
-    "smolvlm": "Question: {question}\nChoices:\n{options}\nAnswer with the {label}.",
-}
-
 
 def make_variants(
-    items: Location, out: Location, *, wording: str = "clevr-mcq", overwrite: bool = False
+    items: Location, out: Location, *, wording: str = DEFAULT_WORDING, overwrite: bool = False
 ) -> int:
     """Write the variants of each item (`question`, `options`, `answer`) as JSONL, and return their number."""
     require_choice("wording", wording, tuple(WORDINGS))

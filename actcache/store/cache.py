@@ -176,7 +176,9 @@ class Cache:
     def mention_if_unfinished(self) -> None:
         if missing := self.contents.missing:
             total = missing + len(self.contents.examples)
-            notify(f"{self.folder} is unfinished: {missing:,} of its {total:,} examples are not extracted yet")
+            notify(
+                f"{self.folder} is unfinished: {missing:,} of its {total:,} examples are not extracted yet"
+            )
 
     @cached_property
     def _examples(self) -> np.ndarray:

@@ -28,7 +28,9 @@ class Anatomy(NamedTuple):
 def find_anatomy(module: Any, layers: int) -> Anatomy:
     decoder = module.get_decoder()
     paths = {child: path for path, child in module.named_modules()}
-    stacks = [child for child in decoder.children() if isinstance(child, nn.ModuleList) and len(child) == layers]
+    stacks = [
+        child for child in decoder.children() if isinstance(child, nn.ModuleList) and len(child) == layers
+    ]
     norms = [child for child in decoder.children() if "norm" in type(child).__name__.lower()]
     if len(stacks) != 1 or not norms or not paths[decoder]:
         raise unsupported(module, f"its decoder is not one list of {layers} layers and a final norm")
@@ -48,9 +50,15 @@ def prove_readout(module: Any, norm: Any, states: Tensor, logits: Tensor) -> Rea
     gain, shift = _vector(norm, "weight", width, 1.0), _vector(norm, "bias", width, 0.0)
     eps = getattr(norm, "eps", None) or getattr(norm, "variance_epsilon", None) or 1e-5
     softcaps = {0.0, float(getattr(config, "final_logit_softcapping", None) or 0)}
-    scales = {1.0, getattr(config, "logit_scale", None) or 1.0, 1 / (getattr(config, "logits_scaling", None) or 1)}
+    scales = {
+        1.0,
+        getattr(config, "logit_scale", None) or 1.0,
+        1 / (getattr(config, "logits_scaling", None) or 1),
+    }
     candidates = [
-        Readout(weight, scale * bias, scale * (gain + offset), scale * shift, centred, eps, softcap, reference)
+        Readout(
+            weight, scale * bias, scale * (gain + offset), scale * shift, centred, eps, softcap, reference
+        )
         for offset, centred, softcap, scale in product((0, 1), (False, True), softcaps, scales)
     ]
     best = min(candidates, key=Readout.reference_error)

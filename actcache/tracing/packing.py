@@ -44,7 +44,10 @@ class Strand:
         # M-RoPE puts its three axes before the batch.
         values = {"inputs_embeds": embeddings, "position_ids": positions[..., 0, :].movedim(-1, 0)}
         if inputs.get("deepstack_visual_embeds") is not None:  # Qwen3-VL adds image features at later layers.
-            is_image, features = inputs["visual_pos_masks"][0], torch.stack(inputs["deepstack_visual_embeds"], 1)
+            is_image, features = (
+                inputs["visual_pos_masks"][0],
+                torch.stack(inputs["deepstack_visual_embeds"], 1),
+            )
             spread = features.new_zeros(len(embeddings), *features.shape[1:])
             spread[is_image] = features
             values |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": spread}
@@ -84,7 +87,9 @@ def pack(
     if inputs["position_ids"].ndim == 3:
         inputs["position_ids"] = inputs["position_ids"].movedim(-1, 0)
     if "visual_pos_masks" in inputs:
-        inputs["deepstack_visual_embeds"] = inputs["deepstack_visual_embeds"][inputs["visual_pos_masks"]].unbind(1)
+        inputs["deepstack_visual_embeds"] = inputs["deepstack_visual_embeds"][
+            inputs["visual_pos_masks"]
+        ].unbind(1)
     if len(members) == height and not any(strand.sights for strand in members):
         # Nothing causal sees padding on its right, and a mask of ones keeps the fastest attention kernels.
         return inputs | {"attention_mask": torch.ones(height, width, dtype=torch.bool)}

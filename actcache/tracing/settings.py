@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from actcache.data.examples import FIELDS
+from actcache.data.fields import FIELDS
 from actcache.runtime.errors import require_choice, require_positive
 from actcache.runtime.stages import StageSpec
 

@@ -1,0 +1,43 @@
+"""The fields of a record, under whatever names its file gives them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from actcache.runtime.errors import ActcacheError
+
+CONTENT = ("text", "prompt", "messages")
+IMAGES = ("image", "images")
+IDS = ("id", "example_id", "variant_id")
+GROUPS = ("group", "scene_id")
+FIELDS = (*CONTENT, *IMAGES, *IDS, *GROUPS)
+
+
+def name_fields(record: Any, mapping: Mapping[str, str]) -> dict[str, Any]:
+    """The record under actcache's names, in any letter case. `mapping` gives a field's column."""
+    if not isinstance(record, Mapping):
+        raise ActcacheError(f"a record must be an object with named fields, not {type(record).__name__}")
+    present = {str(name).strip().lower(): name for name in record}
+    named = {}
+    for name, value in record.items():
+        plain = str(name).strip().lower()
+        if plain in FIELDS and present[plain] != name:
+            raise ActcacheError(f"both {name!r} and {present[plain]!r} could be the field `{plain}`")
+        named[plain if plain in FIELDS else str(name)] = value
+    # A chosen column displaces its rivals, which stay as ordinary columns under another name.
+    sources = {column.strip().lower() for column in mapping.values()}
+    for rivals in (CONTENT, IMAGES, IDS, GROUPS):
+        if mapping.keys() & rivals:
+            displaced = {name: named.pop(name) for name in rivals if name in named}
+            named |= {f"original_{name}": value for name, value in displaced.items() if name not in sources}
+    for field, column in mapping.items():
+        name = present.get(column.strip().lower())
+        if name is None and field not in IMAGES:
+            raise ActcacheError(
+                f"it has no column {column!r} to use as `{field}`; it has {list_fields(record)}"
+            )
+        named[field] = record.get(name)
+    return named
+
+
+def list_fields(record: Mapping[str, Any]) -> str:
+    return ", ".join(f"`{name}`" for name, value in record.items() if value is not None) or "no values"

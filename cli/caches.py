@@ -1,0 +1,66 @@
+"""`actcache info` and `actcache verify`: look at a cache."""
+
+import json
+
+import click
+
+import actcache
+from actcache.cli.tables import print_table
+from actcache.runtime.stages import format_stages
+
+SKIPPED_SHOWN = 5
+
+
+@click.command()
+@click.argument("cache")
+@click.option("--json", "as_json", is_flag=True, help="Print everything, as JSON.")
+def info(cache: str, as_json: bool) -> None:
+    """Describe a cache.
+
+    Example: actcache info runs/cache
+    """
+    from rich.filesize import decimal
+
+    facts = actcache.open(cache).info()
+    if as_json:
+        click.echo(json.dumps(facts, indent=2))
+        return
+    settings, skipped = facts["settings"], facts["skipped"]
+    roles = ", ".join(f"{count:,} {role}" for role, count in facts["roles"].items())
+    rows = {
+        "model": facts["model"],
+        "revision": facts["revision"],
+        "attention": "causal" if facts["causal"] else "not causal: some text positions see later tokens",
+        "examples": f"{facts['examples']:,} in {facts['groups']:,} groups",
+        "unfinished": facts["missing"] and f"{facts['missing']:,} examples to go; run extract again",
+        "tokens": f"{facts['tokens']:,} ({roles})",
+        "positions": settings["positions"],
+        "prefill": settings["prefill"] and repr(settings["prefill"]),
+        "processor": settings["processor"] and json.dumps(settings["processor"]),
+        "stages": format_stages(facts["stages"]),
+        "states": f"{facts['width']:,} wide in {facts['dtype']}: {decimal(facts['state_bytes'])}",
+        "skipped": skipped and "\n".join([f"{len(skipped):,} (--json lists all)", *skipped[:SKIPPED_SHOWN]]),
+    }
+    print_table(None, [(name, value) for name, value in rows.items() if value])
+
+
+@click.command()
+@click.argument("cache")
+@click.option("--repair", is_flag=True, help="Drop what is damaged, so that extract refills it.")
+def verify(cache: str, repair: bool) -> None:
+    """Check every byte of a cache against its checksums.
+
+    Example: actcache verify runs/cache --repair
+    """
+    verdict = actcache.verify(cache, repair=repair)
+    for problem in verdict.problems:
+        click.echo(problem)
+    if verdict.problems and not repair:
+        raise click.ClickException(
+            f"{cache} is damaged; --repair drops the above, and extract then refills it"
+        )
+    if verdict.problems:
+        click.echo("Dropped the above. Run the same extract command to refill the cache.")
+    else:
+        unfinished = f"; {verdict.missing:,} examples are not extracted yet" if verdict.missing else ""
+        click.echo(f"{cache} is sound: {verdict.parts:,} parts{unfinished}")

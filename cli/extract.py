@@ -1,0 +1,98 @@
+"""`actcache extract`: trace a model into a cache."""
+
+import json
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import actcache
+from actcache.cli import options
+from actcache.cli.tables import print_table
+from actcache.runtime.stages import format_stages
+from actcache.tracing.settings import DOCUMENT_WINDOW, DTYPES, POSITIONS, ExtractSettings, ModelSettings
+
+if TYPE_CHECKING:
+    from actcache.tracing.sizing import Preview
+
+
+def _setting(text: str) -> Any:
+    """JSON where the text is JSON, with Python's spelling of its constants too."""
+    try:
+        return json.loads({"true": "true", "false": "false", "none": "null"}.get(text.lower(), text))
+    except json.JSONDecodeError:
+        return text
+
+
+@click.command()
+@click.argument("model")
+@click.argument("data")
+@click.option("-o", "--out", metavar="CACHE", help="Where to write the cache.  [required unless --dry-run]")
+@click.option("--positions", type=click.Choice(POSITIONS), default=ExtractSettings.positions)
+@options.stages
+@click.option("--dtype", type=click.Choice(DTYPES), default=ModelSettings.dtype)
+@click.option(
+    "--processor",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=options.pairs(_setting),
+    help="A setting of the image processor, as in do_image_splitting=false.",
+)
+@click.option("--prefill", default=ExtractSettings.prefill, help="Text that opens the model's reply.")
+@click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    metavar="FIELD=COLUMN",
+    callback=options.pairs(str),
+    help="Read a field from another column, as in prompt=question.",
+)
+@click.option("--subset", help="A Hugging Face dataset's configuration.")
+@click.option("--split", help="A Hugging Face dataset's split.")
+@click.option(
+    "--window",
+    type=int,
+    help=f"Cut raw texts into windows of this many tokens.  [default: {DOCUMENT_WINDOW} for plain-text files]",
+)
+@click.option("--revision", help="The model's branch, tag or commit.")
+@options.device
+@click.option("--device-map", help="Spread a model over several GPUs: auto, balanced or sequential.")
+@click.option("--batch-tokens", type=int, help="The batch size, in tokens. Halved if memory runs out.")
+@click.option("--skip-bad", is_flag=True, help="Record bad rows in the cache and go on.")
+@click.option("--compress", is_flag=True, help="Compress the states, which makes reading them slower.")
+@click.option(
+    "--dry-run", is_flag=True, help="Show one example's tokens and the cache's size; load no weights."
+)
+@options.overwrite
+def extract(model: str, data: str, out: str | None, dry_run: bool, **settings: Any) -> None:
+    """Trace MODEL over DATA and store its states.
+
+    MODEL is a Hub id or a folder. DATA is a JSONL, JSON, CSV, TSV, Parquet or text file, a folder, or a
+    Hugging Face dataset. Run the same command again to resume, or to append new rows. The final stage is
+    always stored.
+
+    Example: actcache extract openai-community/gpt2 texts.jsonl -o runs/cache
+    """
+    if dry_run:
+        _print_preview(actcache.preview(model, data, **settings))
+    elif out is None:
+        raise click.UsageError("Missing option '-o' / '--out'.")
+    else:
+        cache = actcache.extract(model, data, out, **settings)
+        click.echo(f"{out} holds {len(cache):,} tokens at stages {format_stages(cache.stages)}")
+
+
+def _print_preview(preview: "Preview") -> None:
+    from rich.filesize import decimal
+
+    rows = []
+    for (role, stored), run in groupby(preview.example, lambda token: token[1:]):
+        repeats = ((text, len(list(same))) for text, same in groupby(token[0] for token in run))
+        tokens = " ".join(repr(text) + (f" x{count}" if count > 1 else "") for text, count in repeats)
+        rows.append([role, "yes" if stored else "no", tokens])
+    click.echo(f"Example {preview.example_id!r} has {len(preview.example):,} tokens:")
+    print_table(["role", "stored", "tokens"], rows)
+    click.echo(
+        f"{preview.examples:,} examples, about {preview.tokens:,} tokens at stages "
+        f"{format_stages(preview.stages)} in {preview.dtype}: about {decimal(preview.bytes)} on disk"
+    )

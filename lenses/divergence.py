@@ -1,0 +1,75 @@
+"""KL(teacher || lens) and its gradient, without a backward pass through the unembedding.
+
+With `m` the teacher's mean unembedding row and `t` its standardised state,
+
+    KL = logsumexp(z) - logsumexp(t) - m . (z - t),        dKL/dz = mean row under the lens - m.
+
+So a teacher is a few numbers a token, computed once for all stages and steps. A softcap breaks the identity;
+then the teacher's tiles are recomputed, and shared among the stages.
+"""
+
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from actcache.lenses.vocabulary import LOWEST_EXPONENT, Softmax, Vocabulary, multiply
+
+
+class Teacher(NamedTuple):
+    z: Float[Tensor, "tokens d"]
+    softmax: Softmax
+
+    @classmethod
+    def of(cls, z: Tensor, vocabulary: Vocabulary, *, report: bool = False) -> "Teacher":
+        return cls(z, vocabulary.softmax(z, mean=not vocabulary.softcap, report=report))
+
+
+class Divergence(NamedTuple):
+    kl: Float[Tensor, "stages tokens"]
+    gradient: Float[Tensor, "stages tokens d"]
+    """Of each token's KL, in its `z`. Meaningless unless asked for."""
+    softmax: Softmax
+
+
+def divergence(
+    z: Float[Tensor, "stages tokens d"],
+    teacher: Teacher,
+    vocabulary: Vocabulary,
+    *,
+    gradient: bool = False,
+    report: bool = False,
+) -> Divergence:
+    lens = vocabulary.softmax(z, mean=gradient and not vocabulary.softcap, report=report)
+    if vocabulary.softcap:
+        gap, slope = _capped_terms(z, lens, teacher, vocabulary, gradient)
+    else:
+        gap = (teacher.softmax.mean * (teacher.z - z)).sum(-1)
+        slope = lens.mean - teacher.softmax.mean if gradient else lens.mean
+    return Divergence(lens.logsumexp - teacher.softmax.logsumexp + gap, slope, lens)
+
+
+def _capped_terms(
+    z: Tensor, lens: Softmax, teacher: Teacher, vocabulary: Vocabulary, gradient: bool
+) -> tuple[Tensor, Tensor]:
+    """The teacher's mean of (its logit - the lens's), and the gradient, by a second pass over the tiles."""
+    gap, slope = torch.zeros_like(lens.logsumexp), torch.zeros_like(z)
+    height = vocabulary.tile_shape[0] // 2
+    for start in range(0, z.shape[1], height):
+        block = slice(start, start + height)
+        for _, tile in vocabulary.tiles():
+            theirs = tile.logits(teacher.z[block])
+            p = probabilities(tile, theirs, teacher.softmax.logsumexp[block])
+            for stage in range(len(z)):
+                ours = tile.logits(z[stage, block])
+                gap[stage, block] += (theirs - ours).mul_(p).sum(1)
+                if gradient:
+                    error = probabilities(tile, ours, lens.logsumexp[stage, block]).sub_(p)
+                    error *= ours.div_(tile.softcap).square_().neg_().add_(1)
+                    multiply(error, tile.weight, tile.dtype, into=slope[stage, block])
+    return gap, slope * vocabulary.gain
+
+
+def probabilities(tile: Vocabulary, logits: Tensor, logsumexp: Tensor) -> Tensor:
+    return tile.weighted(logits - logsumexp[:, None]).clamp_min_(LOWEST_EXPONENT).exp_()

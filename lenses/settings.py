@@ -1,0 +1,26 @@
+"""The options of `fit_tuned`. The command line shows these same defaults."""
+
+from dataclasses import dataclass
+
+from actcache.runtime.errors import ActcacheError, require_choice, require_positive
+from actcache.runtime.stages import StageSpec
+
+RECIPES = ("fast", "sgd")
+
+
+@dataclass(frozen=True)
+class FitSettings:
+    recipe: str = "fast"
+    stages: StageSpec = None
+    steps: int | None = None
+    tokens_per_step: int | None = None
+    """These two default to the recipe's own."""
+    seed: int = 20261027
+    """Decides the split into training, validation and test groups, and the order of the batches."""
+    device: str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("recipe", self.recipe, RECIPES)
+        require_positive(steps=self.steps, tokens_per_step=self.tokens_per_step)
+        if not 0 <= self.seed < 2**32:
+            raise ActcacheError(f"seed is {self.seed}; it must be from 0 to {2**32 - 1}")

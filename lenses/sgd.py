@@ -1,0 +1,96 @@
+"""The published recipe of VLM-MCQA (github.com/DivyG007/vlm-mcqa), on the fused loss."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from actcache.lenses.divergence import Teacher
+from actcache.lenses.settings import FitSettings
+from actcache.lenses.training import (
+    BLOCK_ROWS,
+    Fitted,
+    Validation,
+    allocate,
+    batch_rows,
+    fetch,
+    hold,
+    summarise,
+    through_norm,
+)
+from actcache.lenses.tuned import Translator
+from actcache.lenses.vocabulary import Softmax, multiply
+from actcache.store.cache import Cache
+
+STEPS = 250
+TOKENS_PER_STEP = 1 << 14
+RATE = 0.1
+MOMENTUM = 0.9
+WEIGHT_DECAY = 1e-3
+GRADIENT_CLIP = 1.0
+VALIDATE_EVERY = 25
+
+
+class SgdRecipe:
+    stages_at_once = 1
+    """Each stage draws its own batches."""
+
+    def __init__(self, training: Cache, validation: Validation, settings: FitSettings) -> None:
+        self.training, self.validation, self.seed = training, validation, settings.seed
+        self.steps, self.size = settings.steps or STEPS, settings.tokens_per_step or TOKENS_PER_STEP
+        self.vocabulary, self.readout = validation.vocabulary.for_training(), training.readout
+        self.device = self.vocabulary.gain.device
+
+    def fit(self, stages: list[int], advance: Callable[[int], None]) -> list[Fitted]:
+        return [self._fit_stage(stage, advance) for stage in stages]
+
+    def _fit_stage(self, stage: int, advance: Callable[[int], None]) -> Fitted:
+        width, held_out = len(self.readout.gain), self.validation.states(stage)
+        translator = Translator(torch.zeros(width, width), torch.zeros(width)).to(self.device)
+        optimiser = torch.optim.SGD(translator, RATE, MOMENTUM, weight_decay=WEIGHT_DECAY, nesterov=True)
+        best = logit_lens = self.validation.score(held_out)
+        kept, best_step, history = None, 0, [{"stage": stage, "step": 0, "val_kl": best.kl}]
+        rows = batch_rows(len(self.training), self.size, self.steps, self.seed * 1000 + stage)
+        batches = fetch([hold(self.training, stage), *self._teacher], rows, self.device)
+        for step, (h, final, logsumexp, mean) in enumerate(batches, 1):
+            teacher = Teacher(self.readout.standardise(final), Softmax(logsumexp, mean))
+            self.backward(translator, h, teacher)
+            torch.nn.utils.clip_grad_norm_(translator, GRADIENT_CLIP)
+            optimiser.param_groups[0]["lr"] = RATE * (1 - (step - 1) / self.steps)
+            optimiser.step()
+            if step % VALIDATE_EVERY == 0 or step == self.steps:
+                score = self.validation.score(translator(held_out))
+                history.append({"stage": stage, "step": step, "val_kl": score.kl})
+                if score.kl < best.kl:
+                    best, best_step, kept = (
+                        score,
+                        step,
+                        Translator(*(part.cpu().clone() for part in translator)),
+                    )
+            advance(1)
+        return Fitted(kept, summarise(stage, logit_lens, best, best_step, self.steps), history)
+
+    def backward(self, translator: Translator, h: Tensor, teacher: Teacher) -> Tensor:
+        """Return the batch's mean KL, and leave its gradient on the translator."""
+        # Raw states overflow float16, so these two products take 16-bit operands only as bfloat16.
+        dtype = torch.bfloat16 if self.vocabulary.dtype == torch.bfloat16 else torch.float32
+        y = multiply(h, translator.weight.T, dtype, into=h + translator.bias)
+        kl, slope = through_norm(self.readout, y[None], teacher, self.vocabulary)
+        translator.weight.grad = multiply(slope[0].T, h, dtype) / len(h)
+        translator.bias.grad = slope[0].mean(0)
+        return kl.mean()
+
+    @cached_property
+    def _teacher(self) -> list[Tensor]:
+        """Every training token's final state and moments, computed once for all stages and steps."""
+        final = hold(self.training, self.training.final_stage)
+        shapes = (len(final),), (len(final), 0 if self.vocabulary.softcap else final.shape[1])
+        logsumexp, mean = (torch.from_numpy(allocate(shape, "float32")) for shape in shapes)
+        for start in range(0, len(final), BLOCK_ROWS):
+            block = slice(start, start + BLOCK_ROWS)
+            moments = Teacher.of(
+                self.readout.standardise(final[block].to(self.device)), self.vocabulary
+            ).softmax
+            logsumexp[block], mean[block] = moments.logsumexp, moments.mean
+        return [final, logsumexp, mean]
