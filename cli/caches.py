@@ -56,9 +56,7 @@ def verify(cache: str, repair: bool) -> None:
     for problem in verdict.problems:
         click.echo(problem)
     if verdict.problems and not repair:
-        raise click.ClickException(
-            f"{cache} is damaged; --repair drops the above, and extract then refills it"
-        )
+        raise click.ClickException(f"{cache} is damaged; --repair drops the above, and extract then refills it")
     if verdict.problems:
         click.echo("Dropped the above. Run the same extract command to refill the cache.")
     else:

@@ -9,9 +9,7 @@ MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @click.command()
-@click.argument(
-    "folder", metavar="[DIR]", default="runs/demo", type=click.Path(file_okay=False, path_type=Path)
-)
+@click.argument("folder", metavar="[DIR]", default="runs/demo", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--scenes", type=click.IntRange(min=3), default=32, help="Each is asked about in 12 ways.")
 @click.pass_context
 def demo(ctx: click.Context, folder: Path, scenes: int) -> None:
@@ -35,7 +33,5 @@ def demo(ctx: click.Context, folder: Path, scenes: int) -> None:
     for command, result in steps:
         words, finished = [str(word) for word in command], result is not None and result.exists()
         click.secho(f"\n$ actcache {shlex.join(words)}" + "  # done already" * finished, bold=True)
-        if not finished and (
-            status := ctx.find_root().command.main(words, "actcache", standalone_mode=False)
-        ):
+        if not finished and (status := ctx.find_root().command.main(words, "actcache", standalone_mode=False)):
             ctx.exit(status)

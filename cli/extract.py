@@ -60,9 +60,7 @@ def _setting(text: str) -> Any:
 @click.option("--batch-tokens", type=int, help="The batch size, in tokens. Halved if memory runs out.")
 @click.option("--skip-bad", is_flag=True, help="Record bad rows in the cache and go on.")
 @click.option("--compress", is_flag=True, help="Compress the states, which makes reading them slower.")
-@click.option(
-    "--dry-run", is_flag=True, help="Show one example's tokens and the cache's size; load no weights."
-)
+@click.option("--dry-run", is_flag=True, help="Show one example's tokens and the cache's size; load no weights.")
 @options.overwrite
 def extract(model: str, data: str, out: str | None, dry_run: bool, **settings: Any) -> None:
     """Trace MODEL over DATA and store its states.

@@ -22,9 +22,7 @@ def fit() -> None:
 @fit.command()
 @click.argument("cache")
 @options.output("the lens", "LENS")
-@click.option(
-    "--recipe", type=click.Choice(RECIPES), default=FitSettings.recipe, help="sgd is the published one."
-)
+@click.option("--recipe", type=click.Choice(RECIPES), default=FitSettings.recipe, help="sgd is the published one.")
 @options.stages
 @options.where
 @click.option("--steps", type=int, help="[default: the recipe's]")
@@ -40,9 +38,7 @@ def tuned(cache: str, out: str, where: dict[str, list[str]], **settings: Any) ->
     Example: actcache fit tuned runs/cache -o runs/lens
     """
     lens = actcache.lenses.fit_tuned(options.selected(cache, where), out, **settings)
-    click.echo(
-        f"Wrote {out}: stages {format_stages(lens.stages)}, fitted on {lens.fit['train_tokens']:,} tokens"
-    )
+    click.echo(f"Wrote {out}: stages {format_stages(lens.stages)}, fitted on {lens.fit['train_tokens']:,} tokens")
 
 
 @click.command("eval")
@@ -61,9 +57,7 @@ def evaluate(lens: str, cache: str, out: str, where: dict[str, list[str]], **set
     Example: actcache eval runs/lens runs/cache -o runs/eval
     """
     result = actcache.lenses.evaluate(lens, options.selected(cache, where), out, **settings)
-    left_out = (
-        f", leaving out {result.groups_left_out:,} that the lens has seen" if result.groups_left_out else ""
-    )
+    left_out = f", leaving out {result.groups_left_out:,} that the lens has seen" if result.groups_left_out else ""
     click.echo(f"{result.tokens:,} tokens of {result.groups:,} groups{left_out}. KL is in nats.")
     _print_stages(result.stages)
     if not result.causal and result.last_position:

@@ -45,8 +45,8 @@ def divergence(
     if vocabulary.softcap:
         gap, slope = _capped_terms(z, lens, teacher, vocabulary, gradient)
     else:
-        gap = (teacher.softmax.mean * (teacher.z - z)).sum(-1)
-        slope = lens.mean - teacher.softmax.mean if gradient else lens.mean
+        gap = (teacher.z - z).mul_(teacher.softmax.mean).sum(-1)
+        slope = lens.mean.sub_(teacher.softmax.mean) if gradient else lens.mean
     return Divergence(lens.logsumexp - teacher.softmax.logsumexp + gap, slope, lens)
 
 

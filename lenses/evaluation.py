@@ -102,9 +102,7 @@ def evaluate(
     return result
 
 
-def _score(
-    lens: TunedLens, cache: Cache, stages: list[int], vocabulary: Vocabulary
-) -> Float[Tensor, "2 stages 4"]:
+def _score(lens: TunedLens, cache: Cache, stages: list[int], vocabulary: Vocabulary) -> Float[Tensor, "2 stages 4"]:
     """Sums of the metrics over all positions, and over last positions."""
     device, readout = vocabulary.gain.device, cache.readout
     sums = torch.zeros(2, len(stages), len(METRICS), dtype=torch.float64, device=device)

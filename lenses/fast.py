@@ -90,7 +90,11 @@ class FastRecipe:
         batches = fetch([self._final, *(student.states for student in students)], rows, self.device)
         for step, (final, *states) in enumerate(batches, 1):
             batch = dict(zip(stages, states, strict=True))
-            self._step(active, torch.stack([batch[student.stage] for student in active]), final, step)
+            sample = self._geometry.sample(TRAINING_VOCABULARY, self.seed + step)
+            teacher = Teacher.of(self.readout.standardise(final), sample)
+            # A GPU wants the stages stacked in one GEMM; a CPU wants each one's work to stay in cache.
+            for stack in [[student] for student in active] if self.device.type == "cpu" else [active]:
+                self._step(stack, torch.stack([batch[student.stage] for student in stack]), teacher, sample, step)
             if step % VALIDATE_EVERY == 0 or step == self.steps:
                 for student in active:
                     self._validate(student, step)
@@ -108,9 +112,7 @@ class FastRecipe:
         states, held_out = hold(self.training, stage), self.validation.states(stage)
         width = states.shape[1]
         moments = torch.zeros(width + 1, 2 * width + 1, dtype=torch.float64, device=self.device)
-        for h, final in fetch(
-            [states, self._final], torch.arange(len(states)).split(BLOCK_ROWS), self.device
-        ):
+        for h, final in fetch([states, self._final], torch.arange(len(states)).split(BLOCK_ROWS), self.device):
             x = features(h)
             moments += x.T @ torch.cat([x, self.readout.standardise(final)], 1)
         gram, cross = (moments / len(states)).split([width + 1, width], dim=1)
@@ -126,11 +128,15 @@ class FastRecipe:
         return student
 
     def _step(
-        self, students: list[Student], h: Float[Tensor, "stages tokens d"], final: Tensor, step: int
+        self,
+        students: list[Student],
+        h: Float[Tensor, "stages tokens d"],
+        teacher: Teacher,
+        sample: Vocabulary,
+        step: int,
     ) -> None:
         """A natural-gradient step with Kronecker factors (Martens and Grosse, 2015, arXiv:1503.05671)."""
-        sample = self._geometry.sample(TRAINING_VOCABULARY, self.seed + step)
-        x, teacher = features(h), Teacher.of(self.readout.standardise(final), sample)
+        x = features(h)
         y = multiply(x, torch.stack([student.matrix for student in students]), sample.dtype)
         kl, slope = through_norm(self.readout, y, teacher, sample)
         gradients = multiply(x.mT, slope, sample.dtype) / h.shape[1]
@@ -143,9 +149,7 @@ class FastRecipe:
     def _validate(self, student: Student, step: int) -> None:
         """Keep an improvement. Otherwise go back to the best so far, with half the stride."""
         kl = self._estimate(student.held_out, student.matrix)
-        student.history.append(
-            {"stage": student.stage, "step": step, "val_kl": kl if math.isfinite(kl) else None}
-        )
+        student.history.append({"stage": student.stage, "step": step, "val_kl": kl if math.isfinite(kl) else None})
         if kl < student.best_kl:
             student.best, student.best_kl, student.best_step = student.matrix.clone(), kl, step
         else:
@@ -158,9 +162,7 @@ class FastRecipe:
         translator = Translator(scale * weight - torch.eye(len(bias), device=self.device), scale * bias)
         logit_lens, tuned = self.validation.score(h), self.validation.score(translator(h))
         kept, best, best_step = (
-            (translator.to("cpu"), tuned, student.best_step)
-            if tuned.kl < logit_lens.kl
-            else (None, logit_lens, 0)
+            (translator.to("cpu"), tuned, student.best_step) if tuned.kl < logit_lens.kl else (None, logit_lens, 0)
         )
         summary = summarise(student.stage, logit_lens, best, best_step, student.history[-1]["step"])
         return Fitted(kept, summary, student.history)
@@ -194,4 +196,4 @@ class FastRecipe:
 
 def features(h: Float[Tensor, "... d"]) -> Float[Tensor, "... d+1"]:
     size = h.norm(dim=-1, keepdim=True) / math.sqrt(h.shape[-1])
-    return torch.cat([h, torch.ones_like(size)], -1) / size.clamp_min(1e-4)
+    return torch.cat([h, torch.ones_like(size)], -1).div_(size.clamp_min(1e-4))

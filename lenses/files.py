@@ -48,9 +48,7 @@ def save(lens: TunedLens, location: Location, overwrite: bool) -> None:
         "fit": lens.fit,
         "seen_groups": lens.seen_groups,
     }
-    folder.write_json(
-        LENS_FILE, {"format_version": FORMAT_VERSION, "checksum": digest_json(fields), **fields}
-    )
+    folder.write_json(LENS_FILE, {"format_version": FORMAT_VERSION, "checksum": digest_json(fields), **fields})
 
 
 def load(location: Location) -> TunedLens:
@@ -95,9 +93,7 @@ def to_tensors(translators: dict[int, Translator | None]) -> dict[str, Tensor]:
 
 def from_tensors(tensors: dict[str, Tensor], stages: list[int]) -> dict[int, Translator | None]:
     return {
-        stage: Translator(tensors[f"{stage}.weight"], tensors[f"{stage}.bias"])
-        if f"{stage}.bias" in tensors
-        else None
+        stage: Translator(tensors[f"{stage}.weight"], tensors[f"{stage}.bias"]) if f"{stage}.bias" in tensors else None
         for stage in stages
     }
 

@@ -37,14 +37,10 @@ def fit_tuned(
     """
     cache, settings = actcache.open(cache), FitSettings(**options)
     stages = [
-        stage
-        for stage in choose_stages(settings.stages, cache.stages, str(cache.folder))
-        if stage != cache.final_stage
+        stage for stage in choose_stages(settings.stages, cache.stages, str(cache.folder)) if stage != cache.final_stage
     ]
     if not stages:
-        raise ActcacheError(
-            f"stage {cache.final_stage} is the final one and needs no lens; fit an earlier stage"
-        )
+        raise ActcacheError(f"stage {cache.final_stage} is the final one and needs no lens; fit an earlier stage")
     if out is not None:
         require_room(Folder.at(out), overwrite)
     cache.mention_if_unfinished()

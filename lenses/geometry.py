@@ -46,12 +46,8 @@ class Geometry:
         chances = (weights * size / weights.sum()).clamp_max(1)
         for _ in range(4):  # Share out what the certain tokens cannot use.
             certain = chances >= 1
-            chances = (
-                (chances * (size - certain.sum()) / chances[~certain].sum()).clamp_max(1).maximum(certain)
-            )
+            chances = (chances * (size - certain.sum()) / chances[~certain].sum()).clamp_max(1).maximum(certain)
         draws = torch.rand(len(chances), generator=torch.Generator().manual_seed(seed))
         tokens = (draws < chances).nonzero()[:, 0]
         device = self.fisher.device
-        return replace(
-            self.vocabulary[tokens.to(device)], log_counts=-chances[tokens].log().float().to(device)
-        )
+        return replace(self.vocabulary[tokens.to(device)], log_counts=-chances[tokens].log().float().to(device))

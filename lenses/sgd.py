@@ -89,8 +89,6 @@ class SgdRecipe:
         logsumexp, mean = (torch.from_numpy(allocate(shape, "float32")) for shape in shapes)
         for start in range(0, len(final), BLOCK_ROWS):
             block = slice(start, start + BLOCK_ROWS)
-            moments = Teacher.of(
-                self.readout.standardise(final[block].to(self.device)), self.vocabulary
-            ).softmax
+            moments = Teacher.of(self.readout.standardise(final[block].to(self.device)), self.vocabulary).softmax
             logsumexp[block], mean[block] = moments.logsumexp, moments.mean
         return [final, logsumexp, mean]

@@ -50,9 +50,7 @@ def subsample(cache: Cache, limit: int, seed: int) -> Cache:
 def allocate(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     if np.prod(shape) * np.dtype(dtype).itemsize <= MEMORY_BYTES:
         return np.empty(shape, dtype)
-    with tempfile.TemporaryFile(
-        prefix="actcache-"
-    ) as file:  # Nameless, so even a kill leaves nothing behind.
+    with tempfile.TemporaryFile(prefix="actcache-") as file:  # Nameless, so even a kill leaves nothing behind.
         return np.memmap(file, dtype, "w+", shape=shape)
 
 
@@ -82,13 +80,17 @@ def fetch(held: Sequence[Tensor], batches: Iterable[Tensor], device: torch.devic
         yield [tensor.to(device, non_blocking=True).float() for tensor in picked]
 
 
-def through_norm(
-    readout: Readout, y: Tensor, teacher: Teacher, vocabulary: Vocabulary
-) -> tuple[Tensor, Tensor]:
+def through_norm(readout: Readout, y: Tensor, teacher: Teacher, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
     """For translated states [stages, tokens, d]: each token's KL, and its gradient in them."""
-    z, pull_back = torch.func.vjp(readout.standardise, y)[:2]
-    result = divergence(z, teacher, vocabulary, gradient=True)
-    return result.kl, pull_back(result.gradient)[0]
+    y = y - y.mean(-1, keepdim=True) if readout.centred else y
+    inverse_size = (y.norm(dim=-1, keepdim=True).square() / y.shape[-1] + readout.eps).rsqrt()
+    z = y * inverse_size
+    kl, slope, _ = divergence(z, teacher, vocabulary, gradient=True)
+    # The norm undoes any change along z, and a centred one any change in the mean.
+    slope.addcmul_(z, (slope * z).mean(-1, keepdim=True), value=-1)
+    if readout.centred:
+        slope -= slope.mean(-1, keepdim=True)
+    return kl, slope.mul_(inverse_size)
 
 
 @dataclass(frozen=True)
@@ -108,9 +110,7 @@ class Validation:
         """Exact: the whole vocabulary, in float32."""
         z = self.cache.readout.standardise(translated)
         result = divergence(z[None], self.teacher, self.vocabulary, report=True)
-        return Score(
-            result.kl.mean().item(), (result.softmax.top == self.teacher.softmax.top).float().mean().item()
-        )
+        return Score(result.kl.mean().item(), (result.softmax.top == self.teacher.softmax.top).float().mean().item())
 
 
 def summarise(stage: int, logit_lens: Score, best: Score, best_step: int, steps: int) -> dict[str, Any]:

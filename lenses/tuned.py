@@ -84,9 +84,7 @@ class TunedLens:
         """The unit vector at this stage along which the lens reads more of the word, with a space before it."""
         ids = self.tokenizer.encode(f" {word.strip()}", add_special_tokens=False).ids
         if len(ids) != 1:
-            raise ActcacheError(
-                f"{word!r} is {len(ids)} tokens; only a template lens has directions for such words"
-            )
+            raise ActcacheError(f"{word!r} is {len(ids)} tokens; only a template lens has directions for such words")
         readout, translator = self.readout, self._translator(stage)
         row = (readout.weight[ids[0]].float() - readout.weight.mean(0, dtype=torch.float32)) * readout.gain
         row = row - row.mean() if readout.centred else row
@@ -94,9 +92,7 @@ class TunedLens:
 
     def require_model_of(self, cache: Cache) -> None:
         if cache.header.model.weights != self.model.weights:
-            raise ActcacheError(
-                f"this lens is for {self.model}, but {cache.folder} is of {cache.header.model}"
-            )
+            raise ActcacheError(f"this lens is for {self.model}, but {cache.folder} is of {cache.header.model}")
 
     def save(self, location: Location, *, overwrite: bool = False) -> None:
         from actcache.lenses.files import save
@@ -117,6 +113,4 @@ class TunedLens:
 def logit_lens(cache: Cache | Location) -> TunedLens:
     """The logit lens of a cache's model."""
     cache = actcache.open(cache)
-    return TunedLens(
-        cache.header.model, cache.readout, cache.tokenizer, dict.fromkeys(range(cache.final_stage))
-    )
+    return TunedLens(cache.header.model, cache.readout, cache.tokenizer, dict.fromkeys(range(cache.final_stage)))

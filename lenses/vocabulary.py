@@ -54,9 +54,7 @@ class Vocabulary:
     @classmethod
     def of(cls, readout: Readout, device: torch.device) -> "Vocabulary":
         weight, shift = readout.weight.to(device), readout.shift.to(device)
-        weight = (
-            weight.float() if device.type == "cpu" else weight
-        )  # A card's memory is worth a cast per tile.
+        weight = weight.float() if device.type == "cpu" else weight  # A card's memory is worth a cast per tile.
         shifted = torch.cat([rows.float() @ shift for rows in weight.split(TILES["cuda"][1])])
         return cls(weight, readout.gain.to(device), readout.bias.to(device) + shifted, readout.softcap)
 
@@ -119,5 +117,5 @@ class Vocabulary:
             total = total * shrink + weights.sum(1, dtype=torch.float32)
             if mean:
                 multiply(weights, rows, self.dtype, into=moment.mul_(shrink[:, None]))
-        moment = moment * self.gain / total[:, None] if mean else moment
+        moment = moment.mul_(self.gain).div_(total[:, None]) if mean else moment
         return Softmax(peak + total.log(), moment, top)

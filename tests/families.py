@@ -69,8 +69,7 @@ def _qwen(config_class, processor_class, sections, vision, patch, video):
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections}
     config = config_class(
         text_config=TEXT | {"head_dim": 16, "rope_parameters": rope},
-        vision_config={"hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32}
-        | vision,
+        vision_config={"hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32} | vision,
         image_token_id=words.image_token_id,
         video_token_id=words.video_token_id,
         vision_start_token_id=start,
@@ -83,9 +82,7 @@ def _qwen(config_class, processor_class, sections, vision, patch, video):
 
 def qwen2_5_vl():
     vision = {"depth": 2, "fullatt_block_indexes": [1]}
-    return _qwen(
-        hf.Qwen2_5_VLConfig, hf.Qwen2_5_VLProcessor, [2, 3, 3], vision, 14, hf.Qwen2VLVideoProcessor()
-    )
+    return _qwen(hf.Qwen2_5_VLConfig, hf.Qwen2_5_VLProcessor, [2, 3, 3], vision, 14, hf.Qwen2VLVideoProcessor())
 
 
 def qwen3_vl():
@@ -134,8 +131,7 @@ def paligemma2():
     images.image_seq_length = 16
     processor = hf.PaliGemmaProcessor(images, tokenizer(bos=True))
     config = hf.PaliGemmaConfig(
-        text_config=GEMMA
-        | {"model_type": "gemma2", "vocab_size": len(processor.tokenizer), "sliding_window": 64},
+        text_config=GEMMA | {"model_type": "gemma2", "vocab_size": len(processor.tokenizer), "sliding_window": 64},
         vision_config=VISION | {"model_type": "siglip_vision_model", "vision_use_head": False},
         image_token_index=processor.image_token_id,
         vocab_size=len(processor.tokenizer),
@@ -161,9 +157,7 @@ def idefics3():
 
 
 def gemma3():
-    words = tokenizer(
-        bos=True, boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<soft>"
-    )
+    words = tokenizer(bos=True, boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<soft>")
     config = hf.Gemma3Config(
         text_config=GEMMA,
         vision_config=VISION,
@@ -187,8 +181,7 @@ def _without(*names):
 
 
 VISION_FAMILIES = {
-    build.__name__: build
-    for build in (qwen2_5_vl, qwen3_vl, internvl, llava_onevision, paligemma2, idefics3, gemma3)
+    build.__name__: build for build in (qwen2_5_vl, qwen3_vl, internvl, llava_onevision, paligemma2, idefics3, gemma3)
 }
 TEXT_FAMILIES = {
     "qwen3": lambda: _chatting(hf.Qwen3Config(**TEXT, head_dim=16)),

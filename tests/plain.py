@@ -57,9 +57,7 @@ class Plain:
         return torch.stack(states), logits
 
     def assert_matches(self, cache, records):
-        assert cache.examples["example_id"].to_pylist() == [
-            str(r.get("id", n)) for n, r in enumerate(records)
-        ]
+        assert cache.examples["example_id"].to_pylist() == [str(r.get("id", n)) for n, r in enumerate(records)]
         stored = torch.stack([cache.states(stage) for stage in cache.stages])
         for name, record in zip(cache.examples["example_id"], records, strict=True):
             rows = torch.from_numpy(

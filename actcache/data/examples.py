@@ -81,15 +81,11 @@ def parse_example(record: dict[str, Any], number: int, source: str, finder: Imag
         raise ActcacheError(f"`{field}` is empty")
     # With no group given, equal inputs still share one, so a duplicate never lands on both sides of a split.
     group = _name(record, GROUPS) or (images[0].digest if images else digest_json(turns))
-    kept = {
-        name: _plain(value) for name, value in record.items() if name not in ("id", "example_id", "group")
-    }
+    kept = {name: _plain(value) for name, value in record.items() if name not in ("id", "example_id", "group")}
     return Example(_name(record, IDS) or str(number), group, source, turns, field == "text", images, kept)
 
 
-def _parse_chat(
-    messages: list[Any], loose: list[ImageFile], finder: ImageFinder
-) -> tuple[list[Turn], list[ImageFile]]:
+def _parse_chat(messages: list[Any], loose: list[ImageFile], finder: ImageFinder) -> tuple[list[Turn], list[ImageFile]]:
     """The turns and their images in order. The record's own images, `loose`, fill the chat's empty slots."""
     turns, slots = [], []
     for message in messages:
@@ -105,9 +101,7 @@ def _parse_chat(
                 turns[-1].parts.append(_text(item.get("text"), "a message's content"))
             elif kind == "image":
                 turns[-1].parts.append(None)
-                value = next(
-                    (item[key] for key in ("image", "path", "url") if item.get(key) is not None), None
-                )
+                value = next((item[key] for key in ("image", "path", "url") if item.get(key) is not None), None)
                 slots.append(None if value is None else finder.find(value))
             else:
                 raise ActcacheError(f"message content of type {kind!r} is not supported; use text or image")
@@ -116,9 +110,7 @@ def _parse_chat(
         first_user.parts[:0] = [None] * len(loose)
         return turns, loose
     if slots.count(None) != len(loose):
-        raise ActcacheError(
-            f"the messages have {slots.count(None)} empty image slots for {len(loose)} images"
-        )
+        raise ActcacheError(f"the messages have {slots.count(None)} empty image slots for {len(loose)} images")
     spare = iter(loose)
     return turns, [slot or next(spare) for slot in slots]
 

@@ -32,9 +32,7 @@ def name_fields(record: Any, mapping: Mapping[str, str]) -> dict[str, Any]:
     for field, column in mapping.items():
         name = present.get(column.strip().lower())
         if name is None and field not in IMAGES:
-            raise ActcacheError(
-                f"it has no column {column!r} to use as `{field}`; it has {list_fields(record)}"
-            )
+            raise ActcacheError(f"it has no column {column!r} to use as `{field}`; it has {list_fields(record)}")
         named[field] = record.get(name)
     return named
 

@@ -44,9 +44,7 @@ class ExampleIndex:
         self._db.close()
         self._scratch.cleanup()
 
-    def scan(
-        self, source: Source, columns: Mapping[str, str], cut: Callable[[str], list[str]] | None = None
-    ) -> None:
+    def scan(self, source: Source, columns: Mapping[str, str], cut: Callable[[str], list[str]] | None = None) -> None:
         """Read and check every record. `cut`, if given, divides a raw text into windows."""
         finder = ImageFinder(source.base, Path(self._scratch.name))
         with progress("read", None, "records") as advance:
@@ -55,9 +53,7 @@ class ExampleIndex:
                     examples = _examples(record, columns, number, place, finder, cut)
                 except ActcacheError as error:
                     self._refuse(RowError(place, str(error)))
-                    self._db.execute(
-                        "INSERT INTO examples (source, error) VALUES (?, ?)", (place, str(error))
-                    )
+                    self._db.execute("INSERT INTO examples (source, error) VALUES (?, ?)", (place, str(error)))
                 else:
                     for example, content in examples:
                         self._add(example, content)
@@ -67,10 +63,7 @@ class ExampleIndex:
             raise ActcacheError(
                 f"{self.name} has no usable record; {RowError(*bad)}" if bad else f"{self.name} is empty"
             )
-        if (
-            columns.keys() & IMAGES
-            and not self._db.execute("SELECT max(image_key) FROM examples").fetchone()[0]
-        ):
+        if columns.keys() & IMAGES and not self._db.execute("SELECT max(image_key) FROM examples").fetchone()[0]:
             raise ActcacheError(f"no record of {self.name} has an image in the column that --column names")
 
     def skip(self, example: Example, cause: str) -> None:

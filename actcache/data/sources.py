@@ -110,9 +110,7 @@ def _table(path: Path, key_columns: Collection[str]) -> Records:
         except StopIteration:
             return
         except csv.Error as error:
-            raise ActcacheError(
-                f"{source}: a quotation mark is misplaced or never closed ({error})"
-            ) from None
+            raise ActcacheError(f"{source}: a quotation mark is misplaced or never closed ({error})") from None
         if any(cell.strip() for at, cell in enumerate(cells) if at >= len(header) or (at and not header[at])):
             yield (
                 source,

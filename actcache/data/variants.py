@@ -16,9 +16,7 @@ from actcache.runtime.errors import ActcacheError, RowError, require_choice
 from actcache.runtime.folders import Folder, Location
 
 
-def make_variants(
-    items: Location, out: Location, *, wording: str = DEFAULT_WORDING, overwrite: bool = False
-) -> int:
+def make_variants(items: Location, out: Location, *, wording: str = DEFAULT_WORDING, overwrite: bool = False) -> int:
     """Write the variants of each item (`question`, `options`, `answer`) as JSONL, and return their number."""
     require_choice("wording", wording, tuple(WORDINGS))
     target = Path(out)

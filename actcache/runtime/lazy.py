@@ -5,9 +5,7 @@ from importlib import import_module
 from typing import Any
 
 
-def lazy_exports(
-    package: str, homes: dict[str, str | None]
-) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+def lazy_exports(package: str, homes: dict[str, str | None]) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
     """A package's `__getattr__` and `__dir__`. `homes` gives each name's module, or None for a subpackage."""
 
     def find(name: str) -> Any:

@@ -16,9 +16,7 @@ def choose_stages(spec: StageSpec, available: Sequence[int], owner: str) -> list
     chosen: set[int] = set()
     for stage in _parse(spec) if isinstance(spec, str) else [spec] if isinstance(spec, int) else spec:
         if stage not in available:
-            raise ActcacheError(
-                f"stage {stage} does not exist: {owner} has stages {format_stages(available)}"
-            )
+            raise ActcacheError(f"stage {stage} does not exist: {owner} has stages {format_stages(available)}")
         chosen.add(int(stage))
     if not chosen:
         raise ActcacheError("the list of stages is empty")
@@ -35,7 +33,5 @@ def _parse(spec: str) -> Iterable[int]:
         match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", piece)
         stages = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
         if not stages:
-            raise ActcacheError(
-                f"cannot read {piece!r} as a stage or a rising range; write stages as 0,8,20-28"
-            )
+            raise ActcacheError(f"cannot read {piece!r} as a stage or a rising range; write stages as 0,8,20-28")
         yield from stages

@@ -50,9 +50,7 @@ class Batches(IterableDataset[Batch]):
         order = np.random.default_rng(self.seed).permutation(len(chunks))
         if worker := get_worker_info():
             order = order[worker.id :: worker.num_workers]
-        total = (
-            sum(len(chunks[at].places) for at in order) * self.cache.header.model.width * self._dtype.itemsize
-        )
+        total = sum(len(chunks[at].places) for at in order) * self.cache.header.model.width * self._dtype.itemsize
         for share in np.array_split(order, max(1, -(-total // BUFFER_BYTES))):
             if len(share):
                 yield [chunks[at] for at in share]

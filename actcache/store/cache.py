@@ -48,7 +48,8 @@ class Cache:
         return len(self.rows)
 
     def __repr__(self) -> str:
-        return f"<Cache {self.folder}: {len(self):,} tokens of {self.header.model.name}, stages {format_stages(self.stages)}>"
+        stages = format_stages(self.stages)
+        return f"<Cache {self.folder}: {len(self):,} tokens of {self.header.model.name}, stages {stages}>"
 
     @property
     def stages(self) -> list[int]:
@@ -176,9 +177,7 @@ class Cache:
     def mention_if_unfinished(self) -> None:
         if missing := self.contents.missing:
             total = missing + len(self.contents.examples)
-            notify(
-                f"{self.folder} is unfinished: {missing:,} of its {total:,} examples are not extracted yet"
-            )
+            notify(f"{self.folder} is unfinished: {missing:,} of its {total:,} examples are not extracted yet")
 
     @cached_property
     def _examples(self) -> np.ndarray:

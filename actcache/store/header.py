@@ -56,9 +56,7 @@ class Header:
         """Refuse a run whose recipe, or the part of it that is known so far, is not this cache's."""
         for name, value in json.loads(json.dumps(recipe)).items():
             if value != (stored := self.recipe.get(name)):
-                old, new = (
-                    f"{item!r:.60}" for item in (self.model.name if name == "model" else stored, value)
-                )
+                old, new = (f"{item!r:.60}" for item in (self.model.name if name == "model" else stored, value))
                 detail = f"{old} with other weights" if name == "model" else f"{old} there, {new} here"
                 raise ActcacheError(
                     f"{folder} was made with another {name} ({detail}); choose another cache or pass --overwrite"
@@ -74,9 +72,7 @@ class Header:
     @classmethod
     def read(cls, folder: Folder) -> "Header":
         if not folder.has(GROUP_FILE):
-            raise ActcacheError(
-                f"{folder} is not a cache: it has no {GROUP_FILE}; make one with `actcache extract`"
-            )
+            raise ActcacheError(f"{folder} is not a cache: it has no {GROUP_FILE}; make one with `actcache extract`")
         fields = read_group(folder)
         return cls(**fields | {"model": ModelIdentity(**fields["model"])})
 
@@ -93,9 +89,7 @@ def read_group(folder: Folder) -> dict[str, Any]:
         fields = dict(folder.read_json(GROUP_FILE)["attributes"]["actcache"])
         version, checksum = fields.pop("format_version"), fields.pop("checksum")
     except (ValueError, KeyError, TypeError) as error:
-        raise DamageError(
-            f"{folder}/{GROUP_FILE} is damaged or not actcache's: {first_line(error)}"
-        ) from None
+        raise DamageError(f"{folder}/{GROUP_FILE} is damaged or not actcache's: {first_line(error)}") from None
     if version != FORMAT_VERSION:
         raise ActcacheError(f"{folder} has format version {version}, not {FORMAT_VERSION}; upgrade actcache")
     if checksum != digest_json(fields):

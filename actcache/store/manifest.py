@@ -51,8 +51,6 @@ class Manifest(NamedTuple):
     def _metadata(self) -> dict[bytes, bytes]:
         # A hash of the values, since the file cannot hold its own and writers' bytes differ by version.
         blocks = (self.records.slice(at, ROWS_AT_ONCE) for at in range(0, len(self.records), ROWS_AT_ONCE))
-        texts = (
-            "\0".join(block[name].fill_null("").to_pylist()) for block in blocks for name in SCHEMA.names
-        )
+        texts = ("\0".join(block[name].fill_null("").to_pylist()) for block in blocks for name in SCHEMA.names)
         checksum = digest(*(digest(text.encode()).encode() for text in texts))
         return {b"finished": b"true" if self.finished else b"false", b"checksum": checksum.encode()}

@@ -175,9 +175,7 @@ def _write_states(
         states = np.concatenate([entry.states[slot] for entry in entries], dtype=encoding.dtype, casting="no")
         if not _finite(states, encoding):
             name = next(entry for entry in entries if not _finite(entry.states[slot], encoding)).example
-            raise RowError(
-                f"example {name['example_id']!r}", f"the model's state at stage {stage} is not finite"
-            )
+            raise RowError(f"example {name['example_id']!r}", f"the model's state at stage {stage} is not finite")
         array[slot] = states
         while encoded:
             key, chunk = encoded.popitem()

@@ -63,14 +63,10 @@ class Readout:
     @cached_property
     def digest(self) -> str:
         """Of the parameters. The reference logits vary with the hardware, and check themselves."""
-        return digest(
-            *(tensor.flatten().view(torch.uint8).numpy().data for tensor in self._tensors().values())
-        )
+        return digest(*(tensor.flatten().view(torch.uint8).numpy().data for tensor in self._tensors().values()))
 
     def to_bytes(self) -> bytes:
-        reference = {
-            f"reference.{name}": value.contiguous() for name, value in self.reference._asdict().items()
-        }
+        reference = {f"reference.{name}": value.contiguous() for name, value in self.reference._asdict().items()}
         return safetensors.torch.save(self._tensors() | reference)
 
     @classmethod
@@ -84,13 +80,9 @@ class Readout:
         return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits
 
     def _tensors(self) -> dict[str, Tensor]:
-        values = {
-            field.name: getattr(self, field.name) for field in fields(self) if field.name != "reference"
-        }
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "reference"}
         return {
-            name: value.contiguous()
-            if isinstance(value, Tensor)
-            else torch.tensor(value, dtype=torch.float64)
+            name: value.contiguous() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
             for name, value in values.items()
         }
 

@@ -20,9 +20,7 @@ def matching_rows(contents: Contents, name: str, wanted: Any) -> np.ndarray:
         try:
             hits = pc.equal(column, pa.scalar(value).cast(column.type)).fill_null(False).to_numpy()
         except pa.ArrowException:
-            raise ActcacheError(
-                f"cannot compare {value!r} with `{name}`, a column of {column.type}"
-            ) from None
+            raise ActcacheError(f"cannot compare {value!r} with `{name}`, a column of {column.type}") from None
         if not hits.any() and not (table == "tokens" and value in ROLES):
             known = ", ".join(map(str, pc.unique(column.drop_null())[:8].to_pylist()))
             raise ActcacheError(f"no row of {contents.folder} has {name}={value}; it has {known:.200}")

@@ -28,9 +28,7 @@ class Anatomy(NamedTuple):
 def find_anatomy(module: Any, layers: int) -> Anatomy:
     decoder = module.get_decoder()
     paths = {child: path for path, child in module.named_modules()}
-    stacks = [
-        child for child in decoder.children() if isinstance(child, nn.ModuleList) and len(child) == layers
-    ]
+    stacks = [child for child in decoder.children() if isinstance(child, nn.ModuleList) and len(child) == layers]
     norms = [child for child in decoder.children() if "norm" in type(child).__name__.lower()]
     if len(stacks) != 1 or not norms or not paths[decoder]:
         raise unsupported(module, f"its decoder is not one list of {layers} layers and a final norm")
@@ -56,9 +54,7 @@ def prove_readout(module: Any, norm: Any, states: Tensor, logits: Tensor) -> Rea
         1 / (getattr(config, "logits_scaling", None) or 1),
     }
     candidates = [
-        Readout(
-            weight, scale * bias, scale * (gain + offset), scale * shift, centred, eps, softcap, reference
-        )
+        Readout(weight, scale * bias, scale * (gain + offset), scale * shift, centred, eps, softcap, reference)
         for offset, centred, softcap, scale in product((0, 1), (False, True), softcaps, scales)
     ]
     best = min(candidates, key=Readout.reference_error)

@@ -1,6 +1,5 @@
 """From turns to the text that the model reads, with the place of each speaker's words in it."""
 
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -35,8 +34,8 @@ class Chat:
                 other = self._lay_out([*turns[:at], probe, *turns[at + 1 :]], images)
                 if STAND_IN not in other:
                     raise ActcacheError(f"the model's chat template would drop a {speaker} message's text")
-                start = len(commonprefix([text, other]))
-                end = len(text) - len(commonprefix([text[start:][::-1], other[start:][::-1]]))
+                start = _agreement(text, other)
+                end = len(text) - _agreement(text[start:][::-1], other[start:][::-1])
                 spans.append(Span(start, end, SPEAKER_ROLES.get(speaker, "template")))
         return text, spans
 
@@ -66,3 +65,9 @@ class Chat:
         if not self.multimodal:
             return "".join(filter(None, parts))
         return [{"type": "image"} if part is None else {"type": "text", "text": part} for part in parts]
+
+
+def _agreement(first: str, second: str) -> int:
+    """The length of the common prefix."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (ours, theirs) in pairs if ours != theirs), min(len(first), len(second)))

@@ -38,24 +38,16 @@ class Checkpoint:
             self.sees_images = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
             is_language_model = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             if self.config.is_encoder_decoder or not (self.sees_images or is_language_model):
-                raise ActcacheError(
-                    f"{name} is a {self.config.model_type}, not a decoder-only language model"
-                )
+                raise ActcacheError(f"{name} is a {self.config.model_type}, not a decoder-only language model")
             self.encoder = Encoder(self._load_processor(), self.config, settings.processor)
-        self.revision = (
-            None if local else config_file.parent.name
-        )  # The Hub's cache names a folder by commit.
+        self.revision = None if local else config_file.parent.name  # The Hub's cache names a folder by commit.
         self.config_digest = digest_json(json.loads(config_file.read_bytes(), object_hook=_essentials))
         self.text_config = self.config.get_text_config()
         self.layers: int = self.text_config.num_hidden_layers
         self.width: int = self.text_config.hidden_size
 
     def load_weights(self) -> torch.nn.Module:
-        auto = (
-            transformers.AutoModelForImageTextToText
-            if self.sees_images
-            else transformers.AutoModelForCausalLM
-        )
+        auto = transformers.AutoModelForImageTextToText if self.sees_images else transformers.AutoModelForCausalLM
         with self._loading(), _without_progress_bars():
             module, report = auto.from_pretrained(
                 self.name,
@@ -68,9 +60,7 @@ class Checkpoint:
         if missing := sorted(report["missing_keys"]):
             raise ActcacheError(f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}")
         if any(parameter.is_meta for parameter in module.parameters()):
-            raise ActcacheError(
-                f"{self.name} does not fit on the devices of its map, and offloading is not supported"
-            )
+            raise ActcacheError(f"{self.name} does not fit on the devices of its map, and offloading is not supported")
         return module.eval().requires_grad_(False)
 
     def _load_processor(self) -> Any:
@@ -85,14 +75,10 @@ class Checkpoint:
         except ActcacheError:
             raise
         except torch.OutOfMemoryError:
-            raise ActcacheError(
-                f"{self.name} does not fit on {self.device}; pass --device-map auto"
-            ) from None
+            raise ActcacheError(f"{self.name} does not fit on {self.device}; pass --device-map auto") from None
         except Exception as error:  # The Hub client, the config classes and safetensors each have their own.
             advice = "check the model's name or folder, and your access to it"
-            raise ActcacheError(
-                f"cannot load model {self.name}: {first_line(error).rstrip('.')}; {advice}"
-            ) from None
+            raise ActcacheError(f"cannot load model {self.name}: {first_line(error).rstrip('.')}; {advice}") from None
 
 
 @contextmanager

@@ -98,40 +98,28 @@ class Encoder:
         outputs = self._process(text, images)
         ids = np.array(outputs.pop("input_ids")[0])
         expansions = [image["replacement"] for image in outputs.pop("text_replacement_offsets", [[]])[0]]
-        typed = {
-            name: np.unique(ids[np.array(outputs[name][0]) == 1]) for name in TOKEN_TYPES if name in outputs
-        }
+        typed = {name: np.unique(ids[np.array(outputs[name][0]) == 1]) for name in TOKEN_TYPES if name in outputs}
         unused = ("attention_mask", "labels", *TOKEN_TYPES)
         tensors = {name: torch.as_tensor(value) for name, value in outputs.items() if name not in unused}
         pictures = {file.digest: thumbnail(image) for file, image in zip(example.images, images, strict=True)}
         visuals = Visuals(images, pictures, expansions, tensors, typed)
-        if len(expansions) != len(images) or not np.array_equal(
-            self._tokenize(probe, False, visuals)[0], ids
-        ):
-            raise ActcacheError(
-                f"cannot reproduce the tokens of {type(self.processor).__name__} for its images"
-            )
+        if len(expansions) != len(images) or not np.array_equal(self._tokenize(probe, False, visuals)[0], ids):
+            raise ActcacheError(f"cannot reproduce the tokens of {type(self.processor).__name__} for its images")
         return visuals
 
     def encode(self, example: Example, visuals: Visuals | None, prefill: str = "") -> Prompt:
         escape = self.tokenizer.escape
         turns = [Turn(speaker, [part and escape(part) for part in parts]) for speaker, parts in example.turns]
         if prefill and turns[-1].speaker == "assistant":
-            raise ActcacheError(
-                "its last message is the assistant's, which leaves no reply for --prefill to open"
-            )
+            raise ActcacheError("its last message is the assistant's, which leaves no reply for --prefill to open")
         ids, roles = self._tokenize(turns, example.raw, visuals, escape(prefill))
         if self.max_tokens and len(ids) > self.max_tokens:
             remedy = "pass --window to cut it up" if example.raw else "shorten it or use fewer image tokens"
-            raise ActcacheError(
-                f"it is {len(ids):,} tokens and the model's limit is {self.max_tokens:,}; {remedy}"
-            )
+            raise ActcacheError(f"it is {len(ids):,} tokens and the model's limit is {self.max_tokens:,}; {remedy}")
         types = {name: np.isin(ids, typed) for name, typed in visuals.typed_ids.items()} if visuals else {}
         if not self.chat.template and "token_type_ids" in types:
             types["token_type_ids"] |= roles == ASSISTANT  # PaliGemma's reply is causal; its prompt is not.
-        return Prompt(
-            example, ids, roles, {name: row.astype(np.int64) for name, row in types.items()}, visuals
-        )
+        return Prompt(example, ids, roles, {name: row.astype(np.int64) for name, row in types.items()}, visuals)
 
     def _process(self, text: str, images: list[Any]) -> dict[str, Any]:
         try:
@@ -145,9 +133,7 @@ class Encoder:
                     text_kwargs={"return_tensors": None},
                 )
         except Exception as error:  # Its validation raises classes from several libraries.
-            raise ActcacheError(
-                f"the model's processor refuses it: {' '.join(str(error).split()):.300}"
-            ) from None
+            raise ActcacheError(f"the model's processor refuses it: {' '.join(str(error).split()):.300}") from None
         return dict(outputs)
 
     def _needs_special_tokens(self, text: str, raw: bool) -> bool:
@@ -186,16 +172,12 @@ class Encoder:
 def _expand(text: str, spans: list[Span], placeholder: str, expansions: list[str]) -> tuple[str, list[Span]]:
     """Put each image's text in its place. Its span goes first, so a token shared with words counts as words."""
     if text.count(placeholder) != len(expansions):
-        raise ActcacheError(
-            f"the chat template placed {text.count(placeholder)} of its {len(expansions)} images"
-        )
+        raise ActcacheError(f"the chat template placed {text.count(placeholder)} of its {len(expansions)} images")
     images, at = [], 0
     for expansion in expansions:
         at, growth = text.index(placeholder, at), len(expansion) - len(placeholder)
         text = text[:at] + expansion + text[at + len(placeholder) :]
-        spans = [
-            Span(start + growth * (start > at), end + growth * (end > at), role) for start, end, role in spans
-        ]
+        spans = [Span(start + growth * (start > at), end + growth * (end > at), role) for start, end, role in spans]
         images.append(Span(at, at + len(expansion), "delimiter"))
         at += len(expansion)
     return text, images + spans

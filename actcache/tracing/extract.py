@@ -61,9 +61,7 @@ def preview(model: "Model | Location", data: Data, **options: Any) -> "Preview":
 
 @contextmanager
 def _job(model: "Model | Location", data: Data, options: dict[str, Any]) -> Iterator[Job]:
-    loading = {
-        field.name: options.pop(field.name) for field in fields(ModelSettings) if field.name in options
-    }
+    loading = {field.name: options.pop(field.name) for field in fields(ModelSettings) if field.name in options}
     settings = ExtractSettings(**options)
     checkpoint = _checkpoint_loader(model, loading)
     keys = [column.strip().lower() for name, column in settings.columns.items() if name in CONTENT]
@@ -80,9 +78,7 @@ def _job(model: "Model | Location", data: Data, options: dict[str, Any]) -> Iter
         index.scan(source, settings.columns, cut if windowed else None)
         final = checkpoint().layers
         stages = sorted({*choose_stages(settings.stages, range(final + 1), checkpoint().name), final})
-        yield Job(
-            index, checkpoint(), None if isinstance(model, str | os.PathLike) else model, stages, settings
-        )
+        yield Job(index, checkpoint(), None if isinstance(model, str | os.PathLike) else model, stages, settings)
 
 
 def _checkpoint_loader(model: "Model | Location", loading: dict[str, Any]) -> Callable[[], "Checkpoint"]:

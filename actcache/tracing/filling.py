@@ -41,9 +41,7 @@ def fill(job: Job, folder: Folder, stored: Header | None) -> Cache:
         stored.require(settings | known, folder)
         for part in committed_parts(folder, stored):
             table = part.table(EXAMPLES)
-            index.mark_done(
-                zip(table["example_id"].to_pylist(), table["digest"].to_pylist(), strict=True), str(folder)
-            )
+            index.mark_done(zip(table["example_id"].to_pylist(), table["digest"].to_pylist(), strict=True), str(folder))
     _require_space(job, folder)
     model = job.model or Model(checkpoint)
     libraries = {"actcache": actcache.__version__} | {name: version(name) for name in LIBRARIES}
@@ -133,6 +131,4 @@ def _entry(traced: Traced) -> Entry:
         "columns": json.dumps(example.columns, ensure_ascii=False),
     }
     thumbnails = prompt.visuals.thumbnails if prompt.visuals else {}
-    return Entry(
-        row, {name: column[positions] for name, column in tokens.items()}, to_stored(states), thumbnails
-    )
+    return Entry(row, {name: column[positions] for name, column in tokens.items()}, to_stored(states), thumbnails)

@@ -71,9 +71,7 @@ def read_sights(mask: Any, kinds: list[str]) -> dict[str, Sight]:
     return {kind: mask if mask.dtype == torch.bool else mask == 0 for kind, mask in square.items()}
 
 
-def pack(
-    trees: list[Tree], strands: list[Strand], windows: dict[str, int | None], like: Tensor
-) -> dict[str, Any]:
+def pack(trees: list[Tree], strands: list[Strand], windows: dict[str, int | None], like: Tensor) -> dict[str, Any]:
     """The decoder's arguments. `like` gives the model's dtype and device."""
     height, width = len(trees), max(tree.size for tree in trees)
     members = [strands[member] for tree in trees for member in tree.members]
@@ -87,9 +85,7 @@ def pack(
     if inputs["position_ids"].ndim == 3:
         inputs["position_ids"] = inputs["position_ids"].movedim(-1, 0)
     if "visual_pos_masks" in inputs:
-        inputs["deepstack_visual_embeds"] = inputs["deepstack_visual_embeds"][
-            inputs["visual_pos_masks"]
-        ].unbind(1)
+        inputs["deepstack_visual_embeds"] = inputs["deepstack_visual_embeds"][inputs["visual_pos_masks"]].unbind(1)
     if len(members) == height and not any(strand.sights for strand in members):
         # Nothing causal sees padding on its right, and a mask of ones keeps the fastest attention kernels.
         return inputs | {"attention_mask": torch.ones(height, width, dtype=torch.bool)}

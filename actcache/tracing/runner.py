@@ -44,9 +44,7 @@ class Shape(NamedTuple):
 
 
 class Runner:
-    def __init__(
-        self, model: Model, stages: list[int], positions: str, batch_tokens: int | None = None
-    ) -> None:
+    def __init__(self, model: Model, stages: list[int], positions: str, batch_tokens: int | None = None) -> None:
         self.model, self.stages, self.rule = model, stages, positions
         self.hardware = "cpu" if model.device.type == "cpu" else "cuda"
         self.budget = batch_tokens or BATCH_TOKENS[self.hardware]
@@ -83,11 +81,7 @@ class Runner:
             for batch in batch_trees(rows, self.budget, MAX_PADDING[self.hardware]):
                 members = [prompts[member] for tree in batch for member in tree.members]
                 shape = self._shape(batch, members, shared)
-                traced = (
-                    self._checked(batch, prompts, strands, shape)
-                    if self.model.verdicts.get(shape, True)
-                    else None
-                )
+                traced = self._checked(batch, prompts, strands, shape) if self.model.verdicts.get(shape, True) else None
                 yield from [traced] if traced else ([self._plain(prompt)] for prompt in members)
 
     def _strands(self, prompts: list[Prompt]) -> list[Strand] | None:
@@ -96,9 +90,7 @@ class Runner:
         if not prompts[0].visuals:
             return [Strand.of_text(prompt) for prompt in prompts]
         try:
-            return [
-                Strand.of_inputs(self.model.decoder_inputs(prompt), list(self.windows)) for prompt in prompts
-            ]
+            return [Strand.of_inputs(self.model.decoder_inputs(prompt), list(self.windows)) for prompt in prompts]
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # An unlisted family may fail here in any way, and still run plainly.
@@ -117,9 +109,7 @@ class Runner:
         rows.append(paths[chosen][witness.positions("text")] if unproved else np.arange(0))
         try:
             inputs = pack(trees, strands, self.windows, self.model.module.get_input_embeddings().weight)
-            states = self.model.read_stages(
-                inputs, self.stages, torch.from_numpy(np.concatenate(rows)), whole=False
-            )
+            states = self.model.read_stages(inputs, self.stages, torch.from_numpy(np.concatenate(rows)), whole=False)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -128,9 +118,7 @@ class Runner:
         *pieces, witnessed = states.cpu().split([len(row) for row in rows], dim=1)
         if unproved:
             plain = self._plain_states(witness, witness.positions("text")).float()
-            gap = (
-                ((witnessed - plain).norm(dim=-1) / plain.norm(dim=-1).clamp_min(1e-12)).mean(1).max().item()
-            )
+            gap = ((witnessed - plain).norm(dim=-1) / plain.norm(dim=-1).clamp_min(1e-12)).mean(1).max().item()
             if not gap <= TOLERANCES[states.dtype]:
                 self._give_up(shape, f"batched states differ from a plain forward pass by {gap:.2%}")
                 return None
@@ -153,9 +141,7 @@ class Runner:
 
     def _shape(self, trees: list[Tree], members: list[Prompt], shared: bool) -> Shape:
         low, high = (max(8, (size - 1).bit_length()) for size in (min(map(len, members)), trees[0].size))
-        return Shape(
-            len(members[0].example.images), shared, any(map(self._past_window, members)), (low, high)
-        )
+        return Shape(len(members[0].example.images), shared, any(map(self._past_window, members)), (low, high))
 
     def _past_window(self, prompt: Prompt) -> bool:
         return any(window and len(prompt) > window for window in self.windows.values())
@@ -167,8 +153,6 @@ class Runner:
     def _halve(self, longest: Prompt) -> None:
         if self.budget <= 1:
             remedy = "use fewer image tokens or stages, or --device-map auto"
-            raise RowError(
-                longest.example.source, f"its {len(longest):,} tokens do not fit in memory; {remedy}"
-            )
+            raise RowError(longest.example.source, f"its {len(longest):,} tokens do not fit in memory; {remedy}")
         self.budget //= 2
         notify(f"out of memory; going on with batches of {self.budget:,} tokens")

@@ -34,9 +34,7 @@ def image_records(images, family):
         records += [{"prompt": question} for question in QUESTIONS]
         for opening in ("Before it, ", "Before that, "):  # One image, at two depths of one tree.
             content = [{"type": "text", "text": opening}, {"type": "image", "image": images[0]}]
-            records.append(
-                {"messages": [{"role": "user", "content": [*content, {"type": "text", "text": "?"}]}]}
-            )
+            records.append({"messages": [{"role": "user", "content": [*content, {"type": "text", "text": "?"}]}]})
     random.Random(0).shuffle(records)
     return records
 
@@ -88,8 +86,7 @@ def test_softcap_follows_the_logits_not_the_config(family, softcap, loaded):
 def test_bfloat16_is_stored_as_computed(family, loaded, images, tmp_path):
     records = [{"image": images[0], "prompt": question} for question in QUESTIONS]
     half, full = (
-        actcache.extract(loaded(family, dtype), records, tmp_path / dtype)
-        for dtype in ("bfloat16", "float32")
+        actcache.extract(loaded(family, dtype), records, tmp_path / dtype) for dtype in ("bfloat16", "float32")
     )
     assert half.states(4).dtype == torch.bfloat16
     assert 0 < relative_error(half.states(4), full.states(4)) < 0.1
@@ -119,9 +116,7 @@ def test_roles_and_special_tokens_in_user_text(family, loaded, images, tmp_path)
     assert [text for role, text in runs if role in ("user", "assistant")] == [said, " So<bos>"]
     assert len(cache.select(role="user")) == len(said.encode())
     assert "".join(text for role, text in runs if role == "delimiter") == DELIMITERS[family]
-    assert set(cache.select(role="image").tokens["token_id"].to_pylist()) == {
-        model.module.config.image_token_id
-    }
+    assert set(cache.select(role="image").tokens["token_id"].to_pylist()) == {model.module.config.image_token_id}
     assert cache.tokens["token_id"].to_pylist().count(2) == (family in ("paligemma2", "idefics3", "gemma3"))
     assert cache.tokens["last"].to_pylist() == [False] * (len(cache) - 1) + [True]
     text = actcache.extract(model, records, tmp_path / "text", prefill=" So<bos>")
@@ -142,9 +137,7 @@ def test_roles_in_a_chat(loaded, tmp_path):
 
 
 def test_paligemma_prompt_is_not_causal_and_its_reply_is(tiny, loaded, images, tmp_path):
-    cache = actcache.extract(
-        loaded("paligemma2"), [{"image": images[0], "prompt": "Why"}], tmp_path, prefill="So"
-    )
+    cache = actcache.extract(loaded("paligemma2"), [{"image": images[0], "prompt": "Why"}], tmp_path, prefill="So")
     tokens = cache.tokens.to_pydict()
     assert tokens["causal"] == [False] * 4 + [True] * 3
     assert tokens["next_token_id"] == [None] * 4 + tokens["token_id"][5:] + [None]
