@@ -20,8 +20,9 @@ from actcache.lenses.training import (
     through_norm,
 )
 from actcache.lenses.tuned import Translator
-from actcache.lenses.vocabulary import Softmax, multiply
+from actcache.lenses.vocabulary import Softmax, Vocabulary, multiply
 from actcache.store.cache import Cache
+from actcache.store.readout import Readout
 
 STEPS = 250
 TOKENS_PER_STEP = 1 << 14
@@ -55,7 +56,7 @@ class SgdRecipe:
         batches = fetch([hold(self.training, stage), *self._teacher], rows, self.device)
         for step, (h, final, logsumexp, mean) in enumerate(batches, 1):
             teacher = Teacher(self.readout.standardise(final), Softmax(logsumexp, mean))
-            self.backward(translator, h, teacher)
+            backward(translator, h, teacher, self.readout, self.vocabulary)
             torch.nn.utils.clip_grad_norm_(translator, GRADIENT_CLIP)
             optimiser.param_groups[0]["lr"] = RATE * (1 - (step - 1) / self.steps)
             optimiser.step()
@@ -71,16 +72,6 @@ class SgdRecipe:
             advance(1)
         return Fitted(kept, summarise(stage, logit_lens, best, best_step, self.steps), history)
 
-    def backward(self, translator: Translator, h: Tensor, teacher: Teacher) -> Tensor:
-        """Return the batch's mean KL, and leave its gradient on the translator."""
-        # Raw states overflow float16, so these two products take 16-bit operands only as bfloat16.
-        dtype = torch.bfloat16 if self.vocabulary.dtype == torch.bfloat16 else torch.float32
-        y = multiply(h, translator.weight.T, dtype, into=h + translator.bias)
-        kl, slope = through_norm(self.readout, y[None], teacher, self.vocabulary)
-        translator.weight.grad = multiply(slope[0].T, h, dtype) / len(h)
-        translator.bias.grad = slope[0].mean(0)
-        return kl.mean()
-
     @cached_property
     def _teacher(self) -> list[Tensor]:
         """Every training token's final state and moments, computed once for all stages and steps."""
@@ -92,3 +83,14 @@ class SgdRecipe:
             moments = Teacher.of(self.readout.standardise(final[block].to(self.device)), self.vocabulary).softmax
             logsumexp[block], mean[block] = moments.logsumexp, moments.mean
         return [final, logsumexp, mean]
+
+
+def backward(translator: Translator, h: Tensor, teacher: Teacher, readout: Readout, vocabulary: Vocabulary) -> Tensor:
+    """Return the batch's mean KL, and leave its gradient on the translator."""
+    # Raw states overflow float16, so these two products take 16-bit operands only as bfloat16.
+    dtype = torch.bfloat16 if vocabulary.dtype == torch.bfloat16 else torch.float32
+    y = multiply(h, translator.weight.T, dtype, into=h + translator.bias)
+    kl, slope = through_norm(readout, y[None], teacher, vocabulary)
+    translator.weight.grad = multiply(slope[0].T, h, dtype) / len(h)
+    translator.bias.grad = slope[0].mean(0)
+    return kl.mean()

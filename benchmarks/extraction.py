@@ -1,0 +1,87 @@
+"""Extraction beside transformers loops, on real weights. actcache's times include all of its writing."""
+
+import json
+import random
+import tempfile
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import transformers
+from PIL import Image
+
+import actcache
+from benchmarks.harness import SMOLLM, SMOLVLM, compare, passages, race
+
+PEER_BATCH = 16
+
+
+def extract(model, records):
+    """Into a new cache, and with the self-check to do again, as in a first run."""
+    model.verdicts.clear()
+    with tempfile.TemporaryDirectory() as folder:
+        actcache.extract(model, records, folder)
+
+
+def peer_of(model, auto):
+    """A second copy, which nnsight has not touched."""
+    return auto.from_pretrained(model.checkpoint.name, dtype=model.module.dtype).to(model.device)
+
+
+def variants(scenes=10):
+    model = actcache.load_model(SMOLVLM, processor={"do_image_splitting": False})
+    plain = peer_of(model, transformers.AutoModelForImageTextToText).model
+    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM)
+
+    @torch.inference_mode()
+    def one_at_a_time(records):
+        for record in records:
+            content = [{"type": "image"}, {"type": "text", "text": record["prompt"]}]
+            text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+            image = Image.open(record["image"])
+            inputs = processor(text=text, images=[image], do_image_splitting=False, return_tensors="pt")
+            states = plain(**inputs.to(model.device), output_hidden_states=True, use_cache=False).hidden_states
+            torch.stack(states).cpu()
+
+    with tempfile.TemporaryDirectory() as folder:
+        lines = actcache.data.make_shapes(folder, scenes, seed=7).read_text().splitlines()
+        records = [record | {"image": str(Path(folder, record["image"]))} for record in map(json.loads, lines)]
+        random.Random(0).shuffle(records)
+        one_at_a_time(records[:1])
+        ours, theirs = race(1, lambda: extract(model, records), lambda: one_at_a_time(records))
+    compare(f"{scenes} images x 12 variants, shuffled", ours, "one prompt at a time, writing nothing", theirs)
+
+
+def text():
+    model = actcache.load_model(SMOLLM)
+    plain = peer_of(model, transformers.AutoModelForCausalLM).model
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM, padding_side="right")
+
+    def batches(texts, size):
+        for start in range(0, len(texts), size):
+            yield tokenizer(texts[start : start + size], padding=True, return_tensors="pt").to(model.device)
+
+    @torch.inference_mode()
+    def bare(ready):
+        for inputs in ready:
+            plain(**inputs, use_cache=False)
+
+    @torch.inference_mode()
+    def loop(texts):
+        with tempfile.TemporaryDirectory() as folder:
+            for number, inputs in enumerate(batches(texts, PEER_BATCH)):
+                states = plain(**inputs, output_hidden_states=True, use_cache=False).hidden_states
+                kept = {str(stage): h[inputs["attention_mask"].bool()].cpu() for stage, h in enumerate(states)}
+                safetensors.torch.save_file(kept, Path(folder, f"{number}.safetensors"))
+
+    # Prompts of one length, tokenised beforehand, leave the bare pass nothing to waste.
+    cut = (tokenizer.decode(ids[:128]) for ids in tokenizer(passages(128, lambda _: 200))["input_ids"])
+    even = list(cut)
+    ready = list(batches(even, PEER_BATCH))
+    bare(ready[:1])
+    ours, limit = race(2, lambda: extract(model, even), lambda: bare(ready))
+    compare("128 unrelated prompts of 128 tokens", ours, "the bare forward pass", limit)
+
+    mixed = passages(160, lambda rng: min(600, 4 + round(rng.lognormvariate(3.5, 0.8))))
+    ours, theirs = race(1, lambda: extract(model, mixed), lambda: loop(mixed))
+    compare("160 texts of log-normal length", ours, f"batches of {PEER_BATCH} in file order", theirs)

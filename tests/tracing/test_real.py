@@ -1,0 +1,35 @@
+"""Real weights and real tokenizers, from huggingface.co."""
+
+import json
+
+import pytest
+
+import actcache
+from tests.plain import Plain
+
+pytestmark = pytest.mark.real
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def test_smolvlm_equals_plain_forward(tmp_path):
+    variants = actcache.data.make_shapes(tmp_path / "shapes", 1)
+    records = [json.loads(line) for line in variants.read_text().splitlines()][::5]
+    records = [{"prompt": record["prompt"], "image": str(variants.parent / record["image"])} for record in records]
+    model = actcache.load_model(SMOLVLM, dtype="float32", processor={"do_image_splitting": False})
+    cache = actcache.extract(model, records, tmp_path / "cache")
+    Plain(SMOLVLM, do_image_splitting=False).assert_matches(cache, records)
+    assert [(shape.shared, verdict) for shape, verdict in model.verdicts.items()] == [(True, True)]
+    assert len(cache.info()["revision"]) == 40
+
+
+@pytest.mark.parametrize("name", [SMOLVLM, "openai-community/gpt2"])
+def test_spelled_special_tokens_stay_text(name):
+    text = "a <image><|endoftext|> <row_1_col_1> b"
+    pieces = [piece for piece, _, _ in actcache.preview(name, [text], revision="main").example]
+    assert "".join(pieces) == text
+    assert not {"<image>", "<|endoftext|>", "<row_1_col_1>"} & set(pieces)
+
+
+def test_an_unknown_revision_is_refused():
+    with pytest.raises(actcache.ActcacheError, match="cannot load model"):
+        actcache.preview(SMOLVLM, ["a"], revision="no-such-branch")

@@ -1,0 +1,84 @@
+"""Speed never costs a wrong state, and a lack of memory never costs the run."""
+
+import pytest
+import torch
+
+import actcache
+from actcache.tracing import packing
+from actcache.tracing.model import Model
+from tests.conftest import sentences
+from tests.plain import Plain
+
+QUESTIONS = ["What is it? A. red", "What is it? B. green and blue", "What is it? C. none of these at all"]
+
+
+@pytest.fixture
+def records(images):
+    return [{"image": image, "prompt": question} for image in images[:2] for question in QUESTIONS]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_self_check_catches_a_wrong_mask(dtype, tiny, records, tmp_path, monkeypatch, capsys):
+    right = packing._mask
+
+    def merely_causal(*arguments):
+        mask = right(*arguments)
+        return torch.full_like(mask, torch.finfo(mask.dtype).min).triu(1)
+
+    monkeypatch.setattr(packing, "_mask", merely_causal)
+    cache = actcache.extract(tiny("idefics3"), records, tmp_path, dtype=dtype)
+    assert "differ from a plain forward pass" in capsys.readouterr().err
+    if dtype == "float32":
+        Plain(tiny("idefics3")).assert_matches(cache, records)
+
+
+def test_a_forgotten_window_is_caught_when_a_prompt_first_outgrows_it(tiny, tmp_path, monkeypatch, capsys):
+    right, model = packing._mask, actcache.load_model(tiny("gemma2"), dtype="float32")
+    monkeypatch.setattr(packing, "_mask", lambda trees, strands, kind, _, like: right(trees, strands, kind, None, like))
+    records = [{"text": "abcdef 1"}, {"text": "abcdef 2"}]
+    actcache.extract(model, records, tmp_path)
+    assert "differ" not in capsys.readouterr().err
+    records += [{"text": question} for question in QUESTIONS]
+    Plain(tiny("gemma2")).assert_matches(actcache.extract(model, records, tmp_path), records)
+    assert "differ" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "paligemma2"])
+def test_a_model_that_cannot_reuse_features_runs_plainly(family, tiny, records, tmp_path, monkeypatch):
+    right = Model.decoder_inputs
+    monkeypatch.setattr(Model, "decoder_inputs", lambda *given, reuse=True: {} if reuse else right(*given, reuse=False))
+    cache = actcache.extract(tiny(family), records, tmp_path, dtype="float32")
+    Plain(tiny(family)).assert_matches(cache, records)
+    assert cache.causal == (family != "paligemma2")
+
+
+@pytest.mark.parametrize("family", ["idefics3", "paligemma2"])
+def test_the_vision_tower_runs_once_an_image(family, loaded, records, tmp_path):
+    model, calls = loaded(family), []
+    actcache.extract(model, records, tmp_path / "checked")
+    tower = next(m for name, m in model.module.named_modules() if name.endswith(("vision_model", "vision_tower")))
+    with tower.register_forward_hook(lambda *_: calls.append(1)):
+        actcache.extract(model, records, tmp_path / "counted")
+    assert len(calls) == 2
+
+
+def with_memory_for(tokens, model):
+    def check(_, args):
+        if args[0].shape[:2].numel() > tokens:
+            raise torch.OutOfMemoryError
+
+    return model.module.get_decoder().layers[1].register_forward_pre_hook(check)
+
+
+def test_out_of_memory_halves_the_batch(tiny, loaded, tmp_path, capsys):
+    records, model = sentences(40), loaded("llama")
+    with with_memory_for(150, model):
+        cache = actcache.extract(model, records, tmp_path)
+    assert "batches of 128 tokens" in capsys.readouterr().err
+    Plain(tiny("llama")).assert_matches(cache, records)
+
+
+def test_a_prompt_that_fits_in_no_batch_is_named(loaded, tmp_path):
+    model = loaded("llama")
+    with with_memory_for(50, model), pytest.raises(actcache.ActcacheError, match="row 2: its 101 tokens do not fit"):
+        actcache.extract(model, [{"text": "short"}, {"text": "x" * 100}], tmp_path)
