@@ -1,13 +1,13 @@
-"""Run the named benchmarks, or all: python -m benchmarks [variants] [text] [scale] [loss]"""
+"""Run the named benchmarks, or all: python -m benchmarks [variants] [unrelated] [mixed] [scale] [loss]"""
 
 import sys
 
-from benchmarks.extraction import text, variants
+from benchmarks.extraction import mixed, unrelated, variants
 from benchmarks.harness import describe_machine
 from benchmarks.loss import loss
 from benchmarks.scale import scale
 
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (scale, variants, text, loss)}
+BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (variants, unrelated, mixed, scale, loss)}
 
 if sys.argv[1:] and not BENCHMARKS.keys() >= set(sys.argv[1:]):
     sys.exit(__doc__)

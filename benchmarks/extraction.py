@@ -52,36 +52,43 @@ def variants(scenes=10):
     compare(f"{scenes} images x 12 variants, shuffled", ours, "one prompt at a time, writing nothing", theirs)
 
 
-def text():
+def text_models():
     model = actcache.load_model(SMOLLM)
-    plain = peer_of(model, transformers.AutoModelForCausalLM).model
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM, padding_side="right")
+    return model, peer_of(model, transformers.AutoModelForCausalLM).model, tokenizer
 
-    def batches(texts, size):
-        for start in range(0, len(texts), size):
-            yield tokenizer(texts[start : start + size], padding=True, return_tensors="pt").to(model.device)
+
+def batches(texts, tokenizer, device):
+    for start in range(0, len(texts), PEER_BATCH):
+        yield tokenizer(texts[start : start + PEER_BATCH], padding=True, return_tensors="pt").to(device)
+
+
+def unrelated():
+    """Prompts of one length, tokenised beforehand, leave the bare pass nothing to waste."""
+    model, plain, tokenizer = text_models()
+    texts = [tokenizer.decode(ids[:128]) for ids in tokenizer(passages(128, lambda _: 200))["input_ids"]]
+    ready = list(batches(texts, tokenizer, model.device))
 
     @torch.inference_mode()
-    def bare(ready):
+    def bare():
         for inputs in ready:
             plain(**inputs, use_cache=False)
 
+    ours, limit = race(2, lambda: extract(model, texts), bare)
+    compare("128 unrelated prompts of 128 tokens", ours, "the bare forward pass", limit)
+
+
+def mixed():
+    model, plain, tokenizer = text_models()
+    texts = passages(160, lambda rng: min(600, 4 + round(rng.lognormvariate(3.5, 0.8))))
+
     @torch.inference_mode()
-    def loop(texts):
+    def loop():
         with tempfile.TemporaryDirectory() as folder:
-            for number, inputs in enumerate(batches(texts, PEER_BATCH)):
+            for number, inputs in enumerate(batches(texts, tokenizer, model.device)):
                 states = plain(**inputs, output_hidden_states=True, use_cache=False).hidden_states
                 kept = {str(stage): h[inputs["attention_mask"].bool()].cpu() for stage, h in enumerate(states)}
                 safetensors.torch.save_file(kept, Path(folder, f"{number}.safetensors"))
 
-    # Prompts of one length, tokenised beforehand, leave the bare pass nothing to waste.
-    cut = (tokenizer.decode(ids[:128]) for ids in tokenizer(passages(128, lambda _: 200))["input_ids"])
-    even = list(cut)
-    ready = list(batches(even, PEER_BATCH))
-    bare(ready[:1])
-    ours, limit = race(2, lambda: extract(model, even), lambda: bare(ready))
-    compare("128 unrelated prompts of 128 tokens", ours, "the bare forward pass", limit)
-
-    mixed = passages(160, lambda rng: min(600, 4 + round(rng.lognormvariate(3.5, 0.8))))
-    ours, theirs = race(1, lambda: extract(model, mixed), lambda: loop(mixed))
+    ours, theirs = race(1, lambda: extract(model, texts), loop)
     compare("160 texts of log-normal length", ours, f"batches of {PEER_BATCH} in file order", theirs)

@@ -24,7 +24,7 @@ def draw_evaluation(result: "Evaluation") -> bytes:
                 points = [row["stage"] for row in rows], [row[prefix + metric] for row in rows]
                 axes.plot(*points, style, marker="o", markersize=3, color=COLOURS[name], label=name + suffix)
     divergences.set(yscale="log", ylabel="KL to the final distribution (nats)")
-    agreements.set(ylim=(-0.02, 1.02), ylabel="top-1 agreement with the final token")
+    agreements.set(ylim=(-0.02, 1.02), ylabel="top-1 agreement with the model")
     agreements.yaxis.set_major_formatter(PercentFormatter(1))
     for axes in (divergences, agreements):
         axes.set_xlabel("stage")

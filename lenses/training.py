@@ -20,7 +20,7 @@ from actcache.lenses.tuned import Translator
 from actcache.lenses.vocabulary import Vocabulary
 from actcache.runtime.threads import map_ahead
 from actcache.store.cache import Cache
-from actcache.store.parts import ENCODINGS
+from actcache.store.chunks import STORED_AS
 from actcache.store.readout import Readout
 from actcache.store.tensors import to_tensor
 
@@ -56,7 +56,7 @@ def allocate(shape: tuple[int, ...], dtype: str) -> np.ndarray:
 
 def hold(cache: Cache, stage: int) -> Float[Tensor, "tokens d"]:
     shape = len(cache), cache.header.model.width
-    return to_tensor(cache.read_into(allocate(shape, ENCODINGS[cache.header.dtype].dtype), stage))
+    return to_tensor(cache.read_into(allocate(shape, STORED_AS[cache.header.dtype]), stage))
 
 
 def batch_rows(count: int, size: int, steps: int, seed: int) -> Iterator[Tensor]:

@@ -71,17 +71,18 @@ class ExampleIndex:
         self._refuse(RowError(example.source, cause))
         self._db.execute("UPDATE examples SET error = ? WHERE id = ?", (cause, example.id))
 
-    def mark_done(self, stored: Iterable[tuple[str, str]], holder: str) -> None:
-        """Take note of the (id, digest) pairs that `holder` has already; each must be here, unchanged."""
-        for name, digest in stored:
+    def mark_done(self, stored: Iterable[tuple[str, str, bool]], holder: str) -> None:
+        """Take note of what `holder` has: (id, digest, whether the example must still be here, unchanged)."""
+        for name, digest, binding in stored:
             found = self._db.execute("SELECT digest, source FROM examples WHERE id = ?", (name,)).fetchone()
-            if found is None or found[0] != digest:
+            if found and found[0] == digest:
+                self._db.execute("UPDATE examples SET done = 1 WHERE id = ?", (name,))
+            elif binding:
                 change = f"{found[1]}: example {name!r} has changed" if found else f"example {name!r} is gone"
                 raise ActcacheError(
                     f"{change} since {holder} stored it; restore it in {self.name}, choose another cache, "
                     "or pass --overwrite"
                 )
-            self._db.execute("UPDATE examples SET done = 1 WHERE id = ?", (name,))
 
     def count_pending(self) -> int:
         return self._db.execute(f"SELECT count(*) FROM examples WHERE {PENDING}").fetchone()[0]

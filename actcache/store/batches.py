@@ -9,8 +9,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from actcache.runtime.errors import require_positive
 from actcache.runtime.threads import map_ahead
+from actcache.store.chunks import STORED_AS
 from actcache.store.contents import ChunkRead
-from actcache.store.parts import ENCODINGS
 from actcache.store.tensors import to_tensor
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Batches(IterableDataset[Batch]):
     def __init__(self, cache: "Cache", stage: int, size: int, seed: int) -> None:
         require_positive(size=size)
         self.cache, self.stage, self.size, self.seed = cache, stage, size, seed
-        self._dtype = np.dtype(ENCODINGS[cache.header.dtype].dtype)
+        self._dtype = np.dtype(STORED_AS[cache.header.dtype])
 
     def __iter__(self) -> Iterator[Batch]:
         spare: Batch | None = None

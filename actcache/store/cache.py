@@ -14,9 +14,10 @@ from actcache.runtime.progress import notify
 from actcache.runtime.stages import choose_stages, format_stages
 from actcache.runtime.threads import map_ahead
 from actcache.store.bundle import read_readout, read_tokenizer
+from actcache.store.chunks import STORED_AS
 from actcache.store.contents import ChunkRead, Contents
 from actcache.store.header import BYTES_PER_VALUE, FORMAT_VERSION, TEXT_ROLES
-from actcache.store.parts import ENCODINGS, THUMBNAILS
+from actcache.store.parts import THUMBNAILS
 from actcache.store.selection import matching_rows
 
 if TYPE_CHECKING:
@@ -41,15 +42,19 @@ class Cache:
 
     def __init__(self, contents: Contents, rows: np.ndarray | None = None) -> None:
         self.contents, self.header, self.folder = contents, contents.header, contents.folder
-        self.rows = np.arange(len(contents.example_of_row)) if rows is None else rows
-        """Where this view's rows stand in the whole cache."""
+        self._view = rows
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return self.contents.rows if self._view is None else len(self._view)
 
     def __repr__(self) -> str:
         stages = format_stages(self.stages)
         return f"<Cache {self.folder}: {len(self):,} tokens of {self.header.model.name}, stages {stages}>"
+
+    @cached_property
+    def rows(self) -> np.ndarray:
+        """Where this view's rows stand in the whole cache."""
+        return np.arange(len(self)) if self._view is None else self._view
 
     @property
     def stages(self) -> list[int]:
@@ -97,7 +102,7 @@ class Cache:
         """All of this view's states at a stage, in the dtype that the model computed them in."""
         from actcache.store.tensors import to_tensor
 
-        out = np.empty((len(self), self.header.model.width), ENCODINGS[self.header.dtype].dtype)
+        out = np.empty((len(self), self.header.model.width), STORED_AS[self.header.dtype])
         return to_tensor(self.read_into(out, stage))
 
     def read_into(self, out: np.ndarray, stage: int) -> np.ndarray:

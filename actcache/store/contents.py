@@ -49,8 +49,16 @@ class Contents:
         sizes = stored["rows"].to_numpy()
         counts = sizes[found]
         shifts = (np.cumsum(sizes) - sizes)[found] - (np.cumsum(counts) - counts)
-        self.example_of_row = np.repeat(np.arange(len(found)), counts)
-        self._stored_row = np.arange(counts.sum()) + np.repeat(shifts, counts)
+        self.rows = int(counts.sum())
+        self._counts, self._shifts = counts, shifts
+
+    @cached_property
+    def example_of_row(self) -> np.ndarray:
+        return np.repeat(np.arange(len(self._counts)), self._counts)
+
+    @cached_property
+    def _stored_row(self) -> np.ndarray:
+        return np.arange(self.rows) + np.repeat(self._shifts, self._counts)
 
     @cached_property
     def tokens(self) -> pa.Table:
@@ -75,7 +83,7 @@ class Contents:
         wanted = wanted[order]
         first = 0
         for part in self.parts:
-            edges = first + np.minimum(np.arange(part.chunks + 1) * part.chunk_rows, part.rows)
+            edges = first + np.minimum(np.arange(part.chunk_count + 1) * part.chunk_rows, part.rows)
             cuts = np.searchsorted(wanted, edges)
             for number in np.flatnonzero(np.diff(cuts)).tolist():
                 run = slice(cuts[number], cuts[number + 1])

@@ -17,23 +17,13 @@ import pyarrow.parquet as pq
 from actcache.runtime.errors import RowError
 from actcache.runtime.folders import Folder
 from actcache.runtime.hashes import digest
+from actcache.store import chunks
 from actcache.store.header import GROUP_FILE, ROLES, Header, damaged, read_file, read_group, write_group
 
 PARTS = "parts"
 CHUNK_ROWS = 2048
 EXAMPLES, TOKENS, THUMBNAILS = "examples.parquet", "tokens.parquet", "thumbnails.parquet"
 ARRAY_FILE = f"states/{GROUP_FILE}"
-
-
-class Encoding(NamedTuple):
-    dtype: str
-    nan: Any
-    exponent: int
-    """The bits that are all set in an infinity or a NaN."""
-
-
-# Zarr has no bfloat16, so its bits are stored as integers.
-ENCODINGS = {"bfloat16": Encoding("<u2", 0x7FC0, 0x7F80), "float32": Encoding("<f4", math.nan, 0x7F800000)}
 EXAMPLE_SCHEMA = pa.schema(
     {
         "example_id": pa.string(),
@@ -87,7 +77,7 @@ class Part:
         return cls(folder, header, **fields)
 
     @property
-    def chunks(self) -> int:
+    def chunk_count(self) -> int:
         """How many chunks each stage has."""
         return -(-self.rows // self.chunk_rows)
 
@@ -102,15 +92,12 @@ class Part:
 
     def chunk(self, stage: int, number: int) -> np.ndarray:
         """[chunk_rows, width]. Zarr's own reader would fill in for a missing chunk without a word."""
-        import numcodecs
-
-        name = f"states/c.{self.header.stages.index(stage)}.{number}.0"
+        name = _chunk_name(self.header.stages.index(stage), number)
         content = read_file(self.folder, name)
         try:
-            values = numcodecs.CRC32C(location="end").decode(content)
-            values = numcodecs.Blosc().decode(values) if self.compressed else values
-            flat = np.frombuffer(values, ENCODINGS[self.header.dtype].dtype)
-            return flat.reshape(self.chunk_rows, self.header.model.width)
+            return chunks.decode(content, self.header.dtype, self.compressed).reshape(
+                self.chunk_rows, self.header.model.width
+            )
         except (RuntimeError, ValueError):
             raise damaged(self.folder, name, "fails its checksum") from None
 
@@ -130,7 +117,9 @@ def write_part(cache: Folder, header: Header, entries: list[Entry], compress: bo
     rows = sum(entry.states.shape[1] for entry in entries)
     chunk_rows = math.ceil(rows / max(1, round(rows / CHUNK_ROWS)))  # Equal chunks waste no padding.
     try:
-        files = {ARRAY_FILE: _write_states(folder, header, entries, rows, chunk_rows, compress)}
+        _write_chunks(folder, header, entries, chunk_rows, compress)
+        extent = len(header.stages), rows, header.model.width
+        files = {ARRAY_FILE: chunks.array_metadata(extent, chunk_rows, header.dtype, compress)}
         files |= {name: to_parquet(table) for name, table in _tables(entries).items()}
         for file, content in files.items():
             folder.write(file, content)
@@ -148,43 +137,20 @@ def to_parquet(table: pa.Table) -> bytes:
     return sink.getvalue().to_pybytes()
 
 
-def _write_states(
-    folder: Folder, header: Header, entries: list[Entry], rows: int, chunk_rows: int, compress: bool
-) -> bytes:
-    """Write the chunks, and return the array's metadata."""
-    import zarr
-    from zarr.codecs import BloscCodec, Crc32cCodec
-
-    encoding, width = ENCODINGS[header.dtype], header.model.width
-    squeeze = [BloscCodec(cname="zstd", clevel=1, shuffle="shuffle")] if compress else []
-    encoded: dict[str, Any] = {}  # Zarr encodes into this, so that every file goes out through `Folder`.
-    array = zarr.create_array(
-        encoded,
-        shape=(len(header.stages), rows, width),
-        chunks=(1, chunk_rows, width),
-        dtype=encoding.dtype,
-        fill_value=encoding.nan,
-        compressors=[*squeeze, Crc32cCodec()],
-        chunk_key_encoding={"name": "default", "separator": "."},
-        dimension_names=("stage", "row", "feature"),
-        config={"write_empty_chunks": True},
-    )
-    metadata = encoded.pop(GROUP_FILE).to_bytes()
+def _write_chunks(folder: Folder, header: Header, entries: list[Entry], chunk_rows: int, compress: bool) -> None:
+    width = header.model.width
     for slot, stage in enumerate(header.stages):
-        # Zarr would cast floats to the integers of the bfloat16 encoding by value.
-        states = np.concatenate([entry.states[slot] for entry in entries], dtype=encoding.dtype, casting="no")
-        if not _finite(states, encoding):
-            name = next(entry for entry in entries if not _finite(entry.states[slot], encoding)).example
-            raise RowError(f"example {name['example_id']!r}", f"the model's state at stage {stage} is not finite")
-        array[slot] = states
-        while encoded:
-            key, chunk = encoded.popitem()
-            folder.write(f"states/{key}", chunk.as_buffer_like())
-    return metadata
+        pieces = [entry.states[slot] for entry in entries]
+        for number, chunk in enumerate(chunks.assemble(pieces, (chunk_rows, width), header.dtype)):
+            if not chunks.finite(chunk):
+                culprit = next(entry for entry in entries if not chunks.finite(entry.states[slot]))
+                name = culprit.example["example_id"]
+                raise RowError(f"example {name!r}", f"the model's state at stage {stage} is not finite")
+            folder.write(_chunk_name(slot, number), chunks.encode(chunk, compress))
 
 
-def _finite(states: np.ndarray, encoding: Encoding) -> bool:
-    return bool((states.view(f"<u{states.itemsize}") & encoding.exponent).max() < encoding.exponent)
+def _chunk_name(slot: int, number: int) -> str:
+    return f"states/c.{slot}.{number}.0"
 
 
 def _tables(entries: list[Entry]) -> dict[str, pa.Table]:

@@ -61,7 +61,7 @@ def _read_part(folder: Folder, header: Header) -> None:
     for name in part.files:
         part.file(name)
     for stage in header.stages:
-        for number in range(part.chunks):
+        for number in range(part.chunk_count):
             part.chunk(stage, number)
 
 

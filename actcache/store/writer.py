@@ -1,14 +1,18 @@
 """Gather examples into parts, and write each part while the model works on the next."""
 
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Self
+
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder
 from actcache.store.header import GROUP_FILE, READOUT_FILE, TOKENIZER_FILE, Header, write_group
 from actcache.store.manifest import MANIFEST_FILE, Manifest
-from actcache.store.parts import CHUNK_ROWS, PARTS, Entry, write_part
+from actcache.store.parts import CHUNK_ROWS, EXAMPLES, PARTS, Entry, committed_parts, write_part
 
 if TYPE_CHECKING:
     from actcache.store.readout import Readout
@@ -27,6 +31,17 @@ def stored_header(folder: Folder) -> Header | None:
     if folder.fs.isfile(folder.path) or any(name[0] != "." for name in folder.names()):
         raise ActcacheError(f"{folder} exists and is not a cache; name a new or empty folder")
     return None
+
+
+def stored_examples(folder: Folder, header: Header) -> Iterator[tuple[str, str, bool]]:
+    """(id, digest, whether readers see it) for all that is committed. A run on other data may have left strays."""
+    tables = [part.table(EXAMPLES).select(["example_id", "digest"]) for part in committed_parts(folder, header)]
+    if not tables:
+        return
+    stored = pa.concat_tables(tables)
+    listed = Manifest.read(folder).records if folder.has(MANIFEST_FILE) else stored
+    for batch in stored.append_column("seen", pc.is_in(stored["digest"], listed["digest"])).to_batches():
+        yield from zip(*batch.to_pydict().values(), strict=True)
 
 
 def clear(folder: Folder) -> None:

@@ -18,9 +18,9 @@ from actcache.store.cache import Cache
 from actcache.store.contents import Contents
 from actcache.store.header import Header
 from actcache.store.manifest import Manifest
-from actcache.store.parts import EXAMPLES, Entry, committed_parts
+from actcache.store.parts import Entry
 from actcache.store.tensors import to_stored
-from actcache.store.writer import Writer, begin, clear
+from actcache.store.writer import Writer, begin, clear, stored_examples
 from actcache.tracing.encoder import TEMPLATE
 from actcache.tracing.extract import Job
 from actcache.tracing.model import Model
@@ -39,9 +39,7 @@ def fill(job: Job, folder: Folder, stored: Header | None) -> Cache:
     if stored:
         known = {"stages": job.stages, "dtype": checkpoint.dtype, "tokenizer": tokenizer_digest}
         stored.require(settings | known, folder)
-        for part in committed_parts(folder, stored):
-            table = part.table(EXAMPLES)
-            index.mark_done(zip(table["example_id"].to_pylist(), table["digest"].to_pylist(), strict=True), str(folder))
+        index.mark_done(stored_examples(folder, stored), str(folder))
     _require_space(job, folder)
     model = job.model or Model(checkpoint)
     libraries = {"actcache": actcache.__version__} | {name: version(name) for name in LIBRARIES}

@@ -8,11 +8,14 @@ from functools import cached_property
 from typing import Any
 
 import nnsight
+import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from actcache.store.chunks import STORED_AS
 from actcache.store.header import ModelIdentity
+from actcache.store.tensors import to_tensor
 from actcache.tracing.anatomy import find_anatomy, prove_readout, weights_digest
 from actcache.tracing.checkpoint import Checkpoint
 from actcache.tracing.encoder import Prompt
@@ -65,7 +68,10 @@ class Model:
         """
         places = [self.layers[stage] if stage < len(self.layers) else self.norm for stage in stages]
         shape = len(stages), len(rows), self.checkpoint.width
-        states = torch.empty(shape, dtype=self.module.dtype, device=self.device)
+        if self.device.type == "cpu":  # NumPy asks for huge pages, which torch does not.
+            states = to_tensor(np.empty(shape, STORED_AS[self.checkpoint.dtype]))
+        else:
+            states = torch.empty(shape, dtype=self.module.dtype, device=self.device)
         rows = rows.to(self.device)
         with suppress(_Finished), (self.envoy if whole else self.decoder).trace(**inputs, use_cache=False):
             for slot, place in enumerate(places):

@@ -29,13 +29,13 @@ class Preview:
 def measure(
     index: ExampleIndex, checkpoint: Checkpoint, stages: list[int], settings: ExtractSettings, *, rough: bool
 ) -> Preview:
-    """Size up the pending examples. Bad ones count for nothing here; the run itself will name them."""
+    """Size up the pending examples. A bad one in the sample is named now, before the weights load."""
     image_sets, encoder = index.count_image_sets(), checkpoint.encoder
     count = SAMPLE_SIZES[image_sets > 0] // (16 if rough else 1)
     tokens, pictures, shown, name = 0.0, [], list[tuple[str, str, bool]](), ""
     for example, weight in index.sample(count, by_size=settings.positions != "last"):
         pool = encode_pool([example], encoder, settings)
-        if pool.bad and not rough:
+        if pool.bad:
             index.skip(*pool.bad[0])
         for prompt in pool.prompts:
             kept = set(prompt.positions(settings.positions).tolist())

@@ -8,7 +8,8 @@ from torch.utils.data import DataLoader
 
 import actcache
 from actcache import ActcacheError
-from actcache.store import batches, parts
+from actcache.store import batches, chunks, parts
+from actcache.store.tensors import to_stored
 from tests.conftest import sentences
 
 
@@ -87,3 +88,11 @@ def test_a_later_format_is_refused(text_cache, tmp_path):
     (tmp_path / "zarr.json").write_text(json.dumps(group))
     with pytest.raises(ActcacheError, match=r"format version 99.*upgrade"):
         actcache.open(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_finiteness_from_the_bits(dtype, sign):
+    for value in (0.0, torch.finfo(dtype).max, torch.inf, torch.nan):
+        values = torch.tensor([1.0, -1.0, value], dtype=dtype).copysign(torch.tensor([1, -1, sign], dtype=dtype))
+        assert chunks.finite(to_stored(values)) == bool(values.isfinite().all())
