@@ -74,7 +74,7 @@ def unrelated():
         for inputs in ready:
             plain(**inputs, use_cache=False)
 
-    ours, limit = race(2, lambda: extract(model, texts), bare)
+    ours, limit = race(3, lambda: extract(model, texts), bare)
     compare("128 unrelated prompts of 128 tokens", ours, "the bare forward pass", limit)
 
 
