@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
 import actcache
 from actcache.lenses.divergence import Teacher, divergence
@@ -19,11 +17,14 @@ from actcache.runtime.folders import Folder, Location
 from actcache.runtime.progress import progress
 from actcache.runtime.stages import StageSpec, choose_stages
 from actcache.store.cache import Cache
+from actcache.store.header import ROLES
 
 METRICS_FILE = "metrics.json"
 FIGURE_FILE = "lens.png"
 METRICS = ("kl", "top1", "logit_lens_kl", "logit_lens_top1")
+SUBSETS = ("all", "last", *ROLES)
 BLOCK_BYTES = 1 << 26
+Rows = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,12 @@ class Evaluation:
     groups: int
     groups_left_out: int
     """How many of the cache's groups the lens was fitted or validated on."""
-    stages: list[dict[str, Any]]
+    stages: Rows
     """For each stage, the mean over tokens of KL(final || lens) in nats and of top-1 agreement."""
-    last_position: list[dict[str, Any]]
+    last_position: Rows
     """The same over each example's last position alone."""
+    roles: dict[str, Rows]
+    """The same for each role. A template's opening is identical in every prompt, and flatters any lens."""
 
     def save(self, location: Location, *, overwrite: bool = False) -> None:
         from actcache.lenses.figures import draw_evaluation
@@ -71,57 +74,48 @@ def evaluate(
     if out is not None:
         Folder.at(out).require_vacant(METRICS_FILE, overwrite)
     cache.mention_if_unfinished()
-    unseen = cache.take(~cache.in_groups(lens.seen_groups))
+    unseen = lens.seen.unseen(cache)
     if not len(unseen):
         raise ActcacheError("the lens was fitted on every one of these groups; evaluate it on other examples")
 
-    sums = _score(lens, unseen, chosen, Vocabulary.of(cache.readout, choose_device(device)))
-    counts = len(unseen), int(unseen.tokens["last"].to_numpy().sum())
-    every, last = (
-        [
-            {"stage": stage, **dict(zip(METRICS, row, strict=True))}
-            for stage, row in zip(chosen, (total / count).tolist(), strict=True)
-        ]
-        if count
-        else []
-        for total, count in zip(sums, counts, strict=True)
-    )
-    groups = len(unseen.groups)
-    result = Evaluation(
-        lens.model.name,
-        lens.name,
-        unseen.causal,
-        len(unseen),
-        groups,
-        len(cache.groups) - groups,
-        every,
-        last,
-    )
+    means = _score(lens, unseen, chosen, Vocabulary.of(cache.readout, choose_device(device)))
+    every, last, groups = means.pop("all"), means.pop("last", []), len(unseen.groups)
+    left_out = len(cache.groups) - groups
+    result = Evaluation(lens.model.name, lens.name, unseen.causal, len(unseen), groups, left_out, every, last, means)
     if out is not None:
         result.save(out, overwrite=overwrite)
     return result
 
 
-def _score(lens: TunedLens, cache: Cache, stages: list[int], vocabulary: Vocabulary) -> Float[Tensor, "2 stages 4"]:
-    """Sums of the metrics over all positions, and over last positions."""
+def _score(lens: TunedLens, cache: Cache, stages: list[int], vocabulary: Vocabulary) -> dict[str, Rows]:
+    """The metrics' means over each of SUBSETS that has any token."""
     device, readout = vocabulary.gain.device, cache.readout
-    sums = torch.zeros(2, len(stages), len(METRICS), dtype=torch.float64, device=device)
+    sums, counts = np.zeros((len(SUBSETS), len(stages), len(METRICS))), np.zeros(len(SUBSETS))
     # In stored order, so that a block's rows come from few chunks.
     order = np.concatenate([chunk.places for chunk in cache.contents.chunk_reads(cache.rows)])
     size = max(1, BLOCK_BYTES // (4 * cache.header.model.width))
     with progress("eval", len(cache) * len(stages), "states") as advance:
         for start in range(0, len(order), size):
             block = cache.take(order[start : start + size])
-            teacher = Teacher.of(
-                readout.standardise(block.states(cache.final_stage).to(device)), vocabulary, report=True
-            )
-            last = torch.from_numpy(block.tokens["last"].to_numpy().astype(float)).to(device)
+            final = readout.standardise(block.states(cache.final_stage).to(device))
+            teacher = Teacher.of(final, vocabulary, report=True)
+            roles, last = (block.tokens[name].to_numpy() for name in ("role", "last"))
+            members = np.array([np.ones(len(block)), last, *(roles == role for role in ROLES)])
+            counts += members.sum(1)
             for slot, stage in enumerate(stages):
                 h = block.states(stage).to(device).float()
                 views = [h] if lens.translators[stage] is None else [lens.translate(h, stage), h]
                 result = divergence(readout.standardise(torch.stack(views)), teacher, vocabulary, report=True)
                 agree = result.softmax.top == teacher.softmax.top
-                values = torch.stack([result.kl[0], agree[0], result.kl[-1], agree[-1]]).double()
-                sums[:, slot] += torch.stack([values.sum(1), values @ last])
+                sums[:, slot] += (
+                    members @ torch.stack([result.kl[0], agree[0], result.kl[-1], agree[-1]], 1).cpu().numpy()
+                )
                 advance(len(block))
-    return sums.cpu()
+    return {
+        name: [
+            {"stage": stage, **dict(zip(METRICS, row, strict=True))}
+            for stage, row in zip(stages, (total / count).tolist(), strict=True)
+        ]
+        for name, total, count in zip(SUBSETS, sums, counts, strict=True)
+        if count
+    }

@@ -7,6 +7,7 @@ import safetensors.torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from actcache.lenses.exposure import Exposure
 from actcache.lenses.tuned import Translator, TunedLens
 from actcache.runtime.errors import ActcacheError, DamageError
 from actcache.runtime.folders import Folder, Location
@@ -46,7 +47,7 @@ def save(lens: TunedLens, location: Location, overwrite: bool) -> None:
         "stages": lens.stages,
         "files": {name: digest(content) for name, content in files.items()},
         "fit": lens.fit,
-        "seen_groups": lens.seen_groups,
+        "seen": asdict(lens.seen),
     }
     folder.write_json(LENS_FILE, {"format_version": FORMAT_VERSION, "checksum": digest_json(fields), **fields})
 
@@ -76,7 +77,7 @@ def load(location: Location) -> TunedLens:
         Readout.from_bytes(read(READOUT_FILE)),
         Tokenizer.from_buffer(read(TOKENIZER_FILE)),
         from_tensors(safetensors.torch.load(read(TRANSLATORS_FILE)), fields["stages"]),
-        fields["seen_groups"],
+        Exposure(**fields["seen"]),
         fields["fit"],
         [json.loads(line) for line in read(HISTORY_FILE).splitlines()],
     )

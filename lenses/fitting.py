@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 import actcache
+from actcache.lenses.exposure import Exposure, split_cache
 from actcache.lenses.fast import FastRecipe
 from actcache.lenses.files import from_tensors, require_room, to_tensors
 from actcache.lenses.settings import FitSettings
@@ -20,7 +21,6 @@ from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder, Location
 from actcache.runtime.hashes import digest, digest_json
 from actcache.runtime.progress import progress
-from actcache.runtime.splits import split_groups
 from actcache.runtime.stages import choose_stages
 from actcache.store.cache import Cache
 
@@ -44,7 +44,7 @@ def fit_tuned(
     if out is not None:
         require_room(Folder.at(out), overwrite)
     cache.mention_if_unfinished()
-    split = split_groups(cache.groups, settings.seed)
+    split = split_cache(cache, settings.seed)
     held_out = subsample(cache.take(cache.in_groups(split.validation)), VALIDATION_TOKENS, settings.seed)
     validation = Validation(held_out, Vocabulary.of(cache.readout, choose_device(settings.device)))
     training = cache.take(cache.in_groups(split.training))
@@ -72,7 +72,7 @@ def fit_tuned(
     }
     translators = {stage: done[stage].translator for stage in stages}
     history = [entry for stage in stages for entry in done[stage].history]
-    seen = sorted(split.training + split.validation)
+    seen = Exposure.of(cache, split)
     lens = TunedLens(cache.header.model, cache.readout, cache.tokenizer, translators, seen, fit, history)
     if out is not None:
         lens.save(out, overwrite=overwrite)

@@ -4,6 +4,7 @@ Rows are drawn by their place in the data, not on disk, so a fit does not depend
 or interrupted. Each chunk is read once, into memory or into a scratch file if it is large.
 """
 
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from torch import Tensor
 from actcache.lenses.divergence import Teacher, divergence
 from actcache.lenses.tuned import Translator
 from actcache.lenses.vocabulary import Vocabulary
+from actcache.runtime.errors import ActcacheError
 from actcache.runtime.threads import map_ahead
 from actcache.store.cache import Cache
 from actcache.store.chunks import STORED_AS
@@ -48,8 +50,11 @@ def subsample(cache: Cache, limit: int, seed: int) -> Cache:
 
 
 def allocate(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    if np.prod(shape) * np.dtype(dtype).itemsize <= MEMORY_BYTES:
+    size = np.prod(shape) * np.dtype(dtype).itemsize
+    if size <= MEMORY_BYTES:
         return np.empty(shape, dtype)
+    if size > shutil.disk_usage(tempfile.gettempdir()).free:  # A mapped file on a full disk kills the process.
+        raise ActcacheError(f"{tempfile.gettempdir()} has no room for the fit's scratch files; set TMPDIR")
     with tempfile.TemporaryFile(prefix="actcache-") as file:  # Nameless, so even a kill leaves nothing behind.
         return np.memmap(file, dtype, "w+", shape=shape)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import actcache
+from actcache.lenses.exposure import Exposure
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Location
 from actcache.runtime.stages import choose_stages, format_stages
@@ -47,7 +48,7 @@ class TunedLens:
     tokenizer: Tokenizer
     translators: dict[int, Translator | None]
     """By stage. None is the zero translator."""
-    seen_groups: list[str] = field(default_factory=list)
+    seen: Exposure = field(default_factory=Exposure)
     """What the fit trained or validated on, and so what `evaluate` leaves out."""
     fit: dict[str, Any] = field(default_factory=dict)
     """The settings of the fit, and a summary of each stage."""

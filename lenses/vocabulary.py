@@ -74,7 +74,7 @@ class Vocabulary:
 
     @property
     def tile_shape(self) -> tuple[int, int]:
-        return TILES["cpu" if self.weight.device.type == "cpu" else "cuda"]
+        return TILES[self.weight.device.type]
 
     def tiles(self) -> Iterator[tuple[int, "Vocabulary"]]:
         """Runs of the vocabulary, each with its first token."""

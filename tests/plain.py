@@ -19,7 +19,8 @@ class Plain:
         paths = record.get("images") or ([record["image"]] if "image" in record else [])
         images = [Image.open(path).convert("RGB") for path in paths]
         if "text" in record or not (self.processor.chat_template or images):
-            return self.tokenizer(record.get("text") or record["prompt"], return_tensors="pt")
+            opening = "<bos>" if isinstance(self.processor, hf.PaliGemmaProcessor) else ""
+            return self.tokenizer(opening + (record.get("text") or record["prompt"]), return_tensors="pt")
         if not self.processor.chat_template:
             text = "<image>" * len(images) + record["prompt"]
             inputs = self.processor(text=[text], images=[images], return_tensors="pt")

@@ -11,6 +11,7 @@ from actcache.runtime.errors import ActcacheError
 from actcache.runtime.hashes import digest_json
 
 SPEAKERS = ("system", "user", "assistant", "tool")
+UNREAD_KEYS = ("tool_calls", "reasoning_content", "thinking", *IMAGES)
 
 
 class Turn(NamedTuple):
@@ -30,6 +31,8 @@ class Example:
     """Whether the one turn is raw text, which no chat template touches."""
     images: list[ImageFile]
     columns: dict[str, Any]
+    subjects: list[str]
+    """Digests of what it is about: its images, or else its whole text. They outlast a change of ids or groups."""
 
     @property
     def texts(self) -> list[str]:
@@ -64,6 +67,8 @@ class Example:
 
 def parse_example(record: dict[str, Any], number: int, source: str, finder: ImageFinder) -> Example:
     given = [name for name in CONTENT if record.get(name) is not None]
+    if not given and (blank := [name for name in CONTENT if name in record]):
+        raise ActcacheError(f"`{blank[0]}` is empty")
     if len(given) != 1:
         raise ActcacheError(
             f"it needs exactly one of `text`, `prompt` and `messages`, and has {list_fields(record)}; "
@@ -80,9 +85,10 @@ def parse_example(record: dict[str, Any], number: int, source: str, finder: Imag
     if not images and not any(part and part.strip() for turn in turns for part in turn.parts):
         raise ActcacheError(f"`{field}` is empty")
     # With no group given, equal inputs still share one, so a duplicate never lands on both sides of a split.
-    group = _name(record, GROUPS) or (images[0].digest if images else digest_json(turns))
+    subjects = [image.digest for image in images] or [digest_json(turns)]
+    group = _name(record, GROUPS) or subjects[0]
     kept = {name: _plain(value) for name, value in record.items() if name not in ("id", "example_id", "group")}
-    return Example(_name(record, IDS) or str(number), group, source, turns, field == "text", images, kept)
+    return Example(_name(record, IDS) or str(number), group, source, turns, field == "text", images, kept, subjects)
 
 
 def _parse_chat(messages: list[Any], loose: list[ImageFile], finder: ImageFinder) -> tuple[list[Turn], list[ImageFile]]:
@@ -91,8 +97,8 @@ def _parse_chat(messages: list[Any], loose: list[ImageFile], finder: ImageFinder
     for message in messages:
         if not isinstance(message, Mapping) or message.get("role") not in SPEAKERS:
             raise ActcacheError(f"each message needs `content` and a `role` out of {', '.join(SPEAKERS)}")
-        if message.get("tool_calls"):
-            raise ActcacheError("tool calls are not supported; write them into the message's `content`")
+        if extra := next((key for key in UNREAD_KEYS if message.get(key)), None):
+            raise ActcacheError(f"a message's `{extra}` is not supported; put it into the message's `content`")
         content = message.get("content")
         turns.append(Turn(message["role"], []))
         for item in content if isinstance(content, list) else [{"type": "text", "text": content}]:
@@ -134,7 +140,8 @@ def _text(value: Any, name: str) -> str:
 
 
 def _name(record: dict[str, Any], fields: tuple[str, ...]) -> str | None:
-    return next((str(record[field]) for field in fields if record.get(field) not in (None, "")), None)
+    names = (str(record[field]).strip() for field in fields if record.get(field) is not None)
+    return next(filter(None, names), None)
 
 
 def _plain(value: Any) -> Any:

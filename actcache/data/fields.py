@@ -1,5 +1,6 @@
 """The fields of a record, under whatever names its file gives them."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,8 @@ def name_fields(record: Any, mapping: Mapping[str, str]) -> dict[str, Any]:
     """The record under actcache's names, in any letter case. `mapping` gives a field's column."""
     if not isinstance(record, Mapping):
         raise ActcacheError(f"a record must be an object with named fields, not {type(record).__name__}")
+    # pandas writes a missing value as NaN.
+    record = {name: None if isinstance(value, float) and math.isnan(value) else value for name, value in record.items()}
     present = {str(name).strip().lower(): name for name in record}
     named = {}
     for name, value in record.items():

@@ -50,6 +50,14 @@ class ImageFinder:
             return ImageFile(str(path), _identify(path.read_bytes(), f"image {path}"))
 
 
+def looks_like_image(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(looks_like_image, value[:1]))
+    if isinstance(value, str | Path):
+        return str(value).lower().endswith((".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff"))
+    return isinstance(value, Image.Image) or (isinstance(value, Mapping) and value.keys() == {"bytes", "path"})
+
+
 def load_image(file: ImageFile) -> Image.Image:
     with _decoding(f"image {file.path}"), Image.open(file.path) as image:
         return to_rgb(image)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from actcache.data.examples import Example, parse_example
-from actcache.data.fields import IMAGES, name_fields
-from actcache.data.images import ImageFinder
+from actcache.data.fields import FIELDS, IMAGES, name_fields
+from actcache.data.images import ImageFinder, looks_like_image
 from actcache.data.sources import Source
 from actcache.runtime.errors import ActcacheError, RowError
 from actcache.runtime.progress import progress
@@ -33,6 +33,8 @@ CHARACTERS_PER_IMAGE = 200
 class ExampleIndex:
     def __init__(self, name: str, skip_bad: bool) -> None:
         self.name, self.skip_bad = name, skip_bad
+        self.unread_images: list[str] = []
+        """Columns that seem to hold images, in a record that has none under actcache's names."""
         self._scratch = tempfile.TemporaryDirectory(prefix="actcache-")
         self._db = sqlite3.connect(Path(self._scratch.name, "index.db"))
         self._db.executescript(SCHEMA)
@@ -55,6 +57,8 @@ class ExampleIndex:
                     self._refuse(RowError(place, str(error)))
                     self._db.execute("INSERT INTO examples (source, error) VALUES (?, ?)", (place, str(error)))
                 else:
+                    if not (self.unread_images or examples[0][0].images or columns.keys() & IMAGES):
+                        self.unread_images = [name for name in record if _could_be_images(name, record[name])]
                     for example, content in examples:
                         self._add(example, content)
                 advance(1)
@@ -63,7 +67,7 @@ class ExampleIndex:
             raise ActcacheError(
                 f"{self.name} has no usable record; {RowError(*bad)}" if bad else f"{self.name} is empty"
             )
-        if columns.keys() & IMAGES and not self._db.execute("SELECT max(image_key) FROM examples").fetchone()[0]:
+        if any(columns.get(field) for field in IMAGES) and not self.count_image_sets():
             raise ActcacheError(f"no record of {self.name} has an image in the column that --column names")
 
     def skip(self, example: Example, cause: str) -> None:
@@ -157,3 +161,7 @@ def _examples(
     texts = cut(example.texts[0]) if cut and example.raw else []
     windows = [example.window(at, text) for at, text in enumerate(texts)]
     return [(window, window.to_json()) for window in windows] if len(windows) > 1 else [(example, content)]
+
+
+def _could_be_images(name: Any, value: Any) -> bool:
+    return looks_like_image(value) and str(name).lower() not in FIELDS

@@ -25,6 +25,7 @@ COLOURS = {
     "pink": "#ff8fc7",
 }
 SHAPES = ("circle", "square", "triangle", "cross")
+NUMBERS = ("one", "two", "three", "four")
 CORNERS = {"top left": (1, 1), "top right": (3, 1), "bottom left": (1, 3), "bottom right": (3, 3)}
 
 
@@ -47,7 +48,6 @@ FAMILIES: dict[str, Callable[[Thing, int], Question]] = {
     "count": lambda _, n: Question("How many shapes are there?", NUMBERS[n - 1], list(NUMBERS)),
     "position": lambda it, _: Question(f"Where is the {it.colour} {it.shape}?", it.corner, list(CORNERS)),
 }
-NUMBERS = ("one", "two", "three", "four")
 
 
 def make_shapes(out: Location, scenes: int, *, seed: int = 0, overwrite: bool = False) -> Path:

@@ -14,6 +14,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from actcache.data.fields import FIELDS
 from actcache.runtime.errors import ActcacheError, first_line
 
 Data = str | os.PathLike[str] | Iterable[Any]
@@ -101,8 +102,8 @@ def _json(path: Path) -> Records:
 
 def _table(path: Path, key_columns: Collection[str]) -> Records:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    skipped, delimiter, header = _find_header(path, key_columns)
-    rows = csv.reader(islice(_lines(path), skipped, None), delimiter=delimiter, strict=True)
+    skipped, delimiter, header, spaced = _find_header(path, key_columns)
+    rows = csv.reader(islice(_lines(path), skipped, None), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         source = f"{path}, line {skipped + rows.line_num + 1}"
         try:
@@ -116,13 +117,17 @@ def _table(path: Path, key_columns: Collection[str]) -> Records:
                 source,
                 ActcacheError(f"it has a cell under no column name; quote text that holds {delimiter!r}"),
             )
+        elif delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+            raise ActcacheError(f"{source}: a quotation mark opens a cell that swallows the following rows")
+        elif len({cell.strip().lower() for cell in cells} & {*FIELDS, *key_columns} - {"image"}) > 1:
+            raise ActcacheError(f"{source}: it looks like a header, and so does line {skipped}; keep one of them")
         elif any(cell.strip() for cell in cells):
             cells += [""] * (len(header) - len(cells))
             yield source, {name: cell or None for name, cell in zip(header, cells, strict=False) if name}
 
 
-def _find_header(path: Path, key_columns: Collection[str]) -> tuple[int, str, list[str]]:
-    """The header's line number, its separator and its names."""
+def _find_header(path: Path, key_columns: Collection[str]) -> tuple[int, str, list[str], bool]:
+    """The header's line number, its separator, its names, and whether a space follows each separator."""
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
     for number, line in enumerate(islice(_lines(path), MAX_TITLE_ROWS + 1), 1):
         for delimiter in delimiters:
@@ -131,7 +136,7 @@ def _find_header(path: Path, key_columns: Collection[str]) -> tuple[int, str, li
             if set(header) & set(key_columns):
                 if twice := [name for name in header if name and header.count(name) > 1]:
                     raise ActcacheError(f"{path}, line {number}: two columns are named {twice[0]!r}")
-                return number, delimiter, header
+                return number, delimiter, header, 0 < line.count(f"{delimiter} ") == line.count(delimiter)
     raise ActcacheError(
         f"{path}: found no header row with a column named {' or '.join(key_columns)}; "
         "choose a column with --column prompt=NAME"
@@ -201,6 +206,8 @@ def _undecoded(dataset: Any) -> Iterator[Any]:
 def _iterable(records: Iterable[Any]) -> Records:
     if isinstance(records, dict):
         raise ActcacheError("the data is one dict; pass a list of records")
+    if hasattr(records, "iloc") and hasattr(records, "columns"):  # A DataFrame iterates over its column names.
+        records = records.to_dict("records")  # type: ignore[attr-defined]
     rows = _undecoded(records) if hasattr(records, "with_format") else records
     return _numbered("the records", ({"text": row} if isinstance(row, str) else row for row in rows))
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from actcache.runtime.errors import ActcacheError, first_line
+from actcache.runtime.errors import ActcacheError, first_line, require_choice
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
@@ -10,13 +10,15 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
     if name is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.zeros(1, device=name).device
+        device = torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ActcacheError(f"cannot use device {name}: {first_line(error)}") from None
+    require_choice("the device", device.type, ("cpu", "cuda"))
+    return device
 
 
 def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies bfloat16. Emulation is about ten times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.cpu._is_avx512_bf16_supported()

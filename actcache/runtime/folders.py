@@ -60,10 +60,10 @@ class Folder:
     def read_json(self, name: str) -> Any:
         return json.loads(self.read(name))
 
-    def write(self, name: str, content: bytes, *, replace: bool = True) -> None:
+    def write(self, name: str, content: bytes | memoryview, *, replace: bool = True) -> None:
         """Write atomically. Without `replace`, the first writer wins and others get FileExistsError."""
         if not self.is_local:
-            self.fs.pipe_file(f"{self.path}/{name}", content, mode="overwrite" if replace else "create")
+            self.fs.pipe_file(f"{self.path}/{name}", bytes(content), mode="overwrite" if replace else "create")
             return
         target = Path(self.path, name)
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,8 @@
 """Training, validation and test sets, made of whole groups."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from actcache.runtime.errors import ActcacheError
@@ -15,13 +17,29 @@ class Split(NamedTuple):
     test: list[str]
 
 
-def split_groups(groups: Iterable[str], seed: int) -> Split:
-    """Order the groups by a seeded hash and cut. Ranks, unlike thresholds, leave no set empty."""
-    ranked = sorted(set(groups), key=lambda group: digest(f"{seed}:{group}".encode()))
+def split_groups(groups: Iterable[str], seed: int, ties: Iterable[Sequence[str]] = ()) -> Split:
+    """Order the groups by a seeded hash and cut. Ranks, unlike thresholds, leave no set empty.
+
+    The names in each of `ties` stay on one side, as one group.
+    """
+    leaders: dict[str, str] = {}
+
+    def leader(name: str) -> str:
+        while (above := leaders.get(name, name)) != name:
+            leaders[name], name = leaders.get(above, above), above
+        return name
+
+    for tie in ties:
+        tied = {leader(name) for name in tie}
+        leaders |= dict.fromkeys(tied, min(tied))
+    clusters = defaultdict(list)
+    for group in sorted(set(groups)):
+        clusters[leader(group)].append(group)
+    ranked = [clusters[name] for name in sorted(clusters, key=lambda name: digest(f"{seed}:{name}".encode()))]
     if len(ranked) < 3:
         raise ActcacheError(
             f"a fit needs at least 3 groups (training, validation, test) and these examples form "
             f"{len(ranked)}; add images or documents, or give the records a finer `group` column"
         )
     held = max(1, round(HELD_OUT_SHARE * len(ranked)))
-    return Split(ranked[2 * held :], ranked[held : 2 * held], ranked[:held])
+    return Split(*(list(chain(*share)) for share in (ranked[2 * held :], ranked[held : 2 * held], ranked[:held])))

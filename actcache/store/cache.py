@@ -142,6 +142,17 @@ class Cache:
         inside = pc.is_in(self.contents.examples["group"], pa.array(groups, pa.string())).to_numpy()
         return inside[self.contents.example_of_row[self.rows]]
 
+    @property
+    def subjects(self) -> list[list[str]]:
+        """For each example, digests of its images, or else of its whole text."""
+        return self.contents.examples["subjects"].take(self._examples).to_pylist()
+
+    def about(self, subjects: list[str]) -> np.ndarray:
+        """For each row, whether its example has one of the subjects."""
+        column = self.contents.examples["subjects"].combine_chunks()
+        owners = pc.list_parent_indices(column).filter(pc.is_in(column.flatten(), pa.array(subjects, pa.string())))
+        return np.isin(self.contents.example_of_row[self.rows], owners.to_numpy())
+
     def thumbnails(self, example_id: str) -> "list[Image]":
         from PIL import Image
 

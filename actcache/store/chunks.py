@@ -48,10 +48,11 @@ def finite(values: np.ndarray) -> bool:
     return bool(values.view(f"<i{size}").max() < 0x7F80 << shift and values.view(f"<u{size}").max() < 0xFF80 << shift)
 
 
-def encode(chunk: np.ndarray, compress: bool) -> bytes:
+def encode(chunk: np.ndarray, compress: bool) -> memoryview:
     import numcodecs
 
-    return numcodecs.CRC32C(location="end").encode(numcodecs.Blosc(**BLOSC).encode(chunk) if compress else chunk)
+    values = numcodecs.Blosc(**BLOSC).encode(chunk) if compress else chunk
+    return memoryview(numcodecs.CRC32C(location="end").encode(values))
 
 
 def decode(content: bytes, dtype: str, compressed: bool) -> np.ndarray:

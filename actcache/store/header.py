@@ -74,7 +74,7 @@ class Header:
         if not folder.has(GROUP_FILE):
             raise ActcacheError(f"{folder} is not a cache: it has no {GROUP_FILE}; make one with `actcache extract`")
         fields = read_group(folder)
-        return cls(**fields | {"model": ModelIdentity(**fields["model"])})
+        return cls(ModelIdentity(**fields.pop("model")), **fields)
 
 
 def write_group(folder: Folder, fields: dict[str, Any], *, replace: bool = True) -> None:

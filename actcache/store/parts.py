@@ -31,6 +31,7 @@ EXAMPLE_SCHEMA = pa.schema(
         "group": pa.string(),
         "rows": pa.int64(),
         "images": pa.list_(pa.string()),
+        "subjects": pa.list_(pa.string()),
         "columns": pa.large_string(),
     }
 )

@@ -1,5 +1,7 @@
 """From turns to the text that the model reads, with the place of each speaker's words in it."""
 
+import re
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
@@ -8,6 +10,9 @@ from actcache.data.examples import Turn
 from actcache.runtime.errors import ActcacheError, first_line
 
 STAND_IN = "\ufdd1"
+# Some templates print the date, which would change the prompts in the course of a run.
+TODAY = datetime(2024, 7, 26)
+CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 SPEAKER_ROLES = {"user": "user", "tool": "user", "assistant": "assistant"}  # A system prompt is `template`.
 
 
@@ -21,6 +26,8 @@ class Chat:
     def __init__(self, processor: Any) -> None:
         self.processor = processor
         self.multimodal = hasattr(processor, "image_processor")
+        if isinstance(processor.chat_template, str):
+            processor.chat_template = CLOCK.sub(lambda call: repr(TODAY.strftime(call[2])), processor.chat_template)
         self.template: str | dict[str, str] | None = processor.chat_template or None
 
     def render(self, turns: list[Turn], images: list[Any]) -> tuple[str, list[Span]]:

@@ -46,7 +46,7 @@ class Checkpoint:
         self.layers: int = self.text_config.num_hidden_layers
         self.width: int = self.text_config.hidden_size
 
-    def load_weights(self) -> torch.nn.Module:
+    def load_weights(self) -> Any:
         auto = transformers.AutoModelForImageTextToText if self.sees_images else transformers.AutoModelForCausalLM
         with self._loading(), _without_progress_bars():
             module, report = auto.from_pretrained(

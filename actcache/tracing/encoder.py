@@ -37,8 +37,6 @@ class Visuals:
     tensors: dict[str, Tensor]
     typed_ids: dict[str, np.ndarray]
     """For each input of token types that the model takes, the token ids whose type is 1."""
-    features: Any = None
-    """The vision tower's output, once the model has computed it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +74,9 @@ class Encoder:
         placeholders = [self.image_id, getattr(config, "video_token_id", -1), *self.delimiter_ids]
         self.tokenizer = SafeTokenizer(tokenizer, placeholders)
         self.max_tokens: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+        # PaliGemma's processor takes the BOS over from its tokenizer, and raw text never meets the processor.
+        bare = self.chat.multimodal and not self.chat.template and not self.tokenizer.encode("", True).ids
+        self._raw_opening = self.bos if bare and self.bos else ""
         # transformers ignores a setting that it does not know.
         known = processor.image_processor.valid_kwargs.__annotations__ if self.chat.multimodal else {}
         for name in self.options.keys() - known.keys():
@@ -146,8 +147,8 @@ class Encoder:
         self, turns: list[Turn], raw: bool, visuals: Visuals | None, prefill: str = ""
     ) -> tuple[np.ndarray, np.ndarray]:
         if raw:
-            text = turns[0].parts[0] or ""
-            spans = [Span(0, len(text), "user")]
+            text = self._raw_opening + (turns[0].parts[0] or "")
+            spans = [Span(len(self._raw_opening), len(text), "user")]
         else:
             text, spans = self.chat.render(turns, visuals.images if visuals else [])
         if visuals:

@@ -7,9 +7,9 @@ This module imports torch and transformers late for the same reason.
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from actcache.data.fields import CONTENT
 from actcache.data.index import ExampleIndex
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from actcache.tracing.sizing import Preview
 
 
-class Job(NamedTuple):
+@dataclass(frozen=True)
+class Job:
     """An extraction, checked as far as it can be without weights."""
 
     index: ExampleIndex
@@ -76,6 +77,12 @@ def _job(model: "Model | Location", data: Data, options: dict[str, Any]) -> Iter
         checkpoint()  # Now, so that a bad model is not blamed on the first row.
     with ExampleIndex(source.name, settings.skip_bad) as index:
         index.scan(source, settings.columns, cut if windowed else None)
+        if checkpoint().sees_images and index.unread_images and not index.count_image_sets():
+            column = index.unread_images[0]
+            raise ActcacheError(
+                f"{source.name} has no `image` field, but `{column}` seems to hold images; "
+                f"pass --column image={column}, or --column image= to trace the text alone"
+            )
         final = checkpoint().layers
         stages = sorted({*choose_stages(settings.stages, range(final + 1), checkpoint().name), final})
         yield Job(index, checkpoint(), None if isinstance(model, str | os.PathLike) else model, stages, settings)

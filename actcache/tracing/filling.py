@@ -100,12 +100,12 @@ def _trace(job: Job, model: Model, writer: Writer) -> None:
     encode = partial(encode_pool, encoder=job.checkpoint.encoder, settings=job.settings)
     with progress("extract", job.index.count_pending(), "examples") as advance, writer:
         for pool in map_ahead(encode, gather_pools(job.index.pending()), ahead=1):
-            for example, cause in pool.bad:
-                job.index.skip(example, cause)
-                advance(1)
             for batch in runner.run(pool.prompts):
                 writer.add([_entry(traced) for traced in batch])
                 advance(len(batch))
+            for example, cause in pool.bad:
+                job.index.skip(example, cause)
+                advance(1)
 
 
 def _entry(traced: Traced) -> Entry:
@@ -126,6 +126,7 @@ def _entry(traced: Traced) -> Entry:
         "digest": example.digest,
         "group": example.group,
         "images": [image.digest for image in example.images],
+        "subjects": example.subjects,
         "columns": json.dumps(example.columns, ensure_ascii=False),
     }
     thumbnails = prompt.visuals.thumbnails if prompt.visuals else {}

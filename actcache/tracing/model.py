@@ -18,7 +18,7 @@ from actcache.store.header import ModelIdentity
 from actcache.store.tensors import to_tensor
 from actcache.tracing.anatomy import find_anatomy, prove_readout, weights_digest
 from actcache.tracing.checkpoint import Checkpoint
-from actcache.tracing.encoder import Prompt
+from actcache.tracing.encoder import Prompt, Visuals
 from actcache.tracing.settings import ModelSettings
 
 PROBE = "The capital of France is Paris, and 2 + 2 ="
@@ -36,7 +36,7 @@ def load_model(name: str | os.PathLike[str], **settings: Any) -> "Model":
 class Model:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
-        self.module: Any = checkpoint.load_weights()
+        self.module = checkpoint.load_weights()
         """The transformers model."""
         self.envoy = nnsight.NNsight(self.module)
         anatomy = find_anatomy(self.module, checkpoint.layers)
@@ -44,6 +44,9 @@ class Model:
         self.device: torch.device = self.module.get_input_embeddings().weight.device
         self.verdicts: dict[Any, bool] = {}
         """For each shape of batch seen so far, whether the fast path equalled a plain forward pass."""
+        # Only the latest images' features are kept: some towers return every layer's states with them.
+        self._looking_at: Visuals | None = None
+        self._features: Any = None
         ids = torch.tensor([checkpoint.encoder.tokenizer.encode(PROBE, add_special_tokens=True).ids[:16]])
         states, logits = self._probe(ids)
         self.readout = prove_readout(self.module, self.module.get_submodule(anatomy.norm), states, logits)
@@ -84,16 +87,16 @@ class Model:
         """What the model hands its decoder for a prompt with images: embeddings, position ids and masks.
 
         Asking the model is what gets M-RoPE, image blocks and prefix attention right on every family.
-        With `reuse`, the vision tower runs once for all prompts that hold the same `Visuals`.
+        With `reuse`, the vision tower runs once for a run of prompts that hold the same `Visuals`.
         """
         inputs: dict[str, Any] = self.prepare(prompt)
         if reuse and prompt.visuals:
-            if prompt.visuals.features is None:
+            if self._looking_at is not prompt.visuals:
                 tower = self.module.base_model.get_image_features
                 taken = {name: inputs[name] for name in inspect.signature(tower).parameters if name in inputs}
-                prompt.visuals.features = tower(**taken, return_dict=True)
+                self._features, self._looking_at = tower(**taken, return_dict=True), prompt.visuals
             inputs = {name: value for name, value in inputs.items() if not name.startswith("pixel_")}
-            inputs["mm_encoder_outputs"] = {"image": prompt.visuals.features}
+            inputs["mm_encoder_outputs"] = {"image": self._features}
         handed = {}
         with suppress(_Finished), self.envoy.trace(**inputs, use_cache=False):
             handed.update(self.decoder.inputs[1])

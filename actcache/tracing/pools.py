@@ -12,8 +12,6 @@ from actcache.tracing.settings import ExtractSettings
 POOL_CHARACTERS = 1 << 18
 POOL_EXAMPLES = 4096
 POOL_IMAGES = 8
-# Until its batch runs, a prompt with images is held as embeddings.
-POOL_IMAGE_PROMPTS = 96
 
 
 class Pool(NamedTuple):
@@ -27,7 +25,7 @@ def gather_pools(examples: Iterable[Example]) -> Iterator[list[Example]]:
     characters, images = 0, set[str]()
     for example in examples:
         new_images = bool(example.images) and example.image_key not in images
-        crowded = len(pool) >= (POOL_IMAGE_PROMPTS if images or new_images else POOL_EXAMPLES)
+        crowded = len(pool) >= POOL_EXAMPLES
         if crowded or characters >= POOL_CHARACTERS or (new_images and len(images) >= POOL_IMAGES):
             yield pool
             pool, characters, images = [], 0, set()

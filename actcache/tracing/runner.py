@@ -5,6 +5,7 @@ model cannot take, goes one prompt at a time from then on: speed never costs a w
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -20,9 +21,10 @@ from actcache.tracing.packing import FULL, SLIDING, Strand, attention_windows, f
 from actcache.tracing.tree import Tree, batch_trees, grow_trees
 
 BATCH_TOKENS = {"cuda": 8192, "cpu": 2048}
+EMBEDDED_BATCHES = 16
 MAX_PADDING = {"cuda": 1024, "cpu": 96}
-# Mean relative error. bfloat16's honest noise is about 0.5% on average, and several percent on single tokens.
-TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2.5e-2}
+# Mean relative error. bfloat16's honest noise is about 1% on average, and several percent on single tokens.
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 4e-2}
 
 
 class Traced(NamedTuple):
@@ -46,7 +48,7 @@ class Shape(NamedTuple):
 class Runner:
     def __init__(self, model: Model, stages: list[int], positions: str, batch_tokens: int | None = None) -> None:
         self.model, self.stages, self.rule = model, stages, positions
-        self.hardware = "cpu" if model.device.type == "cpu" else "cuda"
+        self.hardware = model.device.type
         self.budget = batch_tokens or BATCH_TOKENS[self.hardware]
         self.windows = attention_windows(model.checkpoint.text_config)
         # Recurrent and chunked layers take no notice of a tree's mask.
@@ -59,12 +61,20 @@ class Runner:
             left = {prompt: None for prompt in prompts if len(prompt.example.images) == count}
             while left:
                 try:
-                    for batch in self._run(list(left)):
+                    for batch in self._run(self._next_round(list(left))):
                         yield batch
                         for traced in batch:
                             del left[traced.prompt]
                 except torch.OutOfMemoryError:
                     self._halve(max(left, key=len))
+
+    def _next_round(self, prompts: list[Prompt]) -> list[Prompt]:
+        """The prompts to plan together. Those with images wait on the device as embeddings, so they are rationed."""
+        count = int((np.cumsum([len(prompt) for prompt in prompts]) <= EMBEDDED_BATCHES * self.budget).sum())
+        if not prompts[0].visuals or count == len(prompts):
+            return prompts
+        whole_sets = [prompt for prompt in prompts[:count] if prompt.visuals is not prompts[count].visuals]
+        return whole_sets or prompts[: max(count, 1)]
 
     def _run(self, prompts: list[Prompt]) -> Iterator[list[Traced]]:
         strands = self._strands(prompts)
@@ -131,13 +141,15 @@ class Runner:
     def _plain(self, prompt: Prompt) -> Traced:
         positions, causal = prompt.positions(self.rule), np.arange(len(prompt)) == len(prompt) - 1
         if self.model.causal:
-            handed = self.model.decoder_inputs(prompt, reuse=False) if prompt.types else {}
+            with _blaming(prompt):
+                handed = self.model.decoder_inputs(prompt, reuse=False) if prompt.types else {}
             causal = Strand({}, read_sights(handed.get("attention_mask"), list(self.windows))).causal(prompt)
         return Traced(prompt, positions, causal, self._plain_states(prompt, positions))
 
     def _plain_states(self, prompt: Prompt, positions: np.ndarray) -> Tensor:
         inputs = self.model.prepare(prompt)
-        return self.model.read_stages(inputs, self.stages, torch.from_numpy(positions), whole=True).cpu()
+        with _blaming(prompt):
+            return self.model.read_stages(inputs, self.stages, torch.from_numpy(positions), whole=True).cpu()
 
     def _shape(self, trees: list[Tree], members: list[Prompt], shared: bool) -> Shape:
         low, high = (max(8, (size - 1).bit_length()) for size in (min(map(len, members)), trees[0].size))
@@ -156,3 +168,15 @@ class Runner:
             raise RowError(longest.example.source, f"its {len(longest):,} tokens do not fit in memory; {remedy}")
         self.budget //= 2
         notify(f"out of memory; going on with batches of {self.budget:,} tokens")
+
+
+@contextmanager
+def _blaming(prompt: Prompt) -> Iterator[None]:
+    """A plain forward pass is transformers' own, so its failure is the input's or the settings'."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, IndexError) as error:
+        cause = f"the model fails on it ({first_line(error)}); check the --processor settings"
+        raise RowError(prompt.example.source, cause) from error

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from actcache.data.index import ExampleIndex
+from actcache.runtime.errors import ActcacheError
 from actcache.store.header import BYTES_PER_VALUE, ROLES
 from actcache.tracing.checkpoint import Checkpoint
 from actcache.tracing.pools import encode_pool
@@ -46,6 +47,8 @@ def measure(
                 texts = encoder.tokenizer.pieces(prompt.ids.tolist())
                 name = example.id
                 shown = [(text, ROLES[prompt.roles[at]], at in kept) for at, text in enumerate(texts)]
+    if not shown and not rough:
+        raise ActcacheError(f"no sampled record of {index.name} is usable; leave out --skip-bad to see why")
     examples = index.count_pending()
     vectors = tokens * len(stages) + checkpoint.text_config.vocab_size
     size = vectors * checkpoint.width * BYTES_PER_VALUE[checkpoint.dtype] + len(encoder.tokenizer.json)

@@ -49,6 +49,7 @@ SAME = {
     "array.json": "\ufeff" + json.dumps(RECORDS, indent=2),
     "lines.json": JSONL,
     "clean.csv": table(","),
+    "spaced.csv": 'id, text, topic\n007, "One, ""two""; three", café\nb, "Two\nlines", x\n',
     "clean.tsv": table("\t"),
     "excel.csv": "\ufeffsep=;\r\n" + table(";").replace("\n", "\r\n") + ";;\r\n",
     "titled.csv": "My prompts, 2027\n\n" + table(",", (" ID", "TEXT ", "Topic")) + "\n",
@@ -80,6 +81,9 @@ BAD = [
     ("a.json", '[{"text": "a"}, {', r"a.json, record 2: it is not valid"),
     ("a.csv", "text\nfine\none, two", r"line 3: it has a cell under no column name"),
     ("a.csv", 'text\n"never closed\nb', r"line 2: a quotation mark"),
+    ("a.tsv", 'id\ttext\n1\t"a\n2\tb"', r"line 2: a quotation mark opens a cell that swallows"),
+    ("a.csv", "Study, prompt, final\nid,prompt,x\n1,a,b", r"line 2: it looks like a header"),
+    ("a.jsonl", '{"messages": [{"role": "user", "content": "a", "images": ["a.png"]}]}', r"`images` is not supported"),
     ("a.csv", "question,answer\na,b", r"found no header row"),
     ("a.csv", "text,Text\na,b", r"two columns are named 'text'"),
     ("a.parquet", "not parquet", r"cannot read .*a.parquet as Parquet"),
@@ -96,6 +100,13 @@ def test_bad_input_is_named(name, content, message, tmp_path):
 def test_a_mapped_column_displaces_its_rivals(tmp_path):
     (example,) = read(write(tmp_path, "a.csv", "Question;text\nWhy?;a note"), {"prompt": "question"})
     assert (example.texts, example.raw, example.columns["original_text"]) == (["Why?"], False, "a note")
+
+
+def test_a_data_frame():
+    frame = datasets.Dataset.from_list([{"text": "a", "group": "g"}, {"text": "b"}, {"text": "c"}]).to_pandas()
+    found = read(frame)
+    assert [example.texts for example in found] == [["a"], ["b"], ["c"]]
+    assert len({example.group for example in found}) == 3
 
 
 def test_groups(images):

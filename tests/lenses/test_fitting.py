@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -116,7 +114,7 @@ def test_test_groups_never_reach_the_fit(text_cache, loaded, tmp_path):
     first, second = (fit_tuned(cache, stages=[2]) for cache in caches)
     assert same_translators(first, second)
     assert evaluate(first, caches[0]).tokens == len(caches[0].select(group=test))
-    assert evaluate(replace(first, seen_groups=[]), caches[0]).tokens == len(caches[0])
+    assert evaluate("logit", caches[0]).tokens == len(caches[0])
 
 
 @pytest.mark.parametrize(

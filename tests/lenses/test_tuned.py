@@ -8,6 +8,7 @@ import torch
 import actcache
 from actcache import ActcacheError
 from actcache.lenses import evaluate, evaluation, fit_tuned, load, logit_lens
+from actcache.lenses.exposure import split_cache
 from tests.conftest import sentences
 from tests.lenses.test_divergence import plain_kl
 
@@ -71,9 +72,11 @@ def test_metrics_equal_a_naive_computation(family, text_cache, tmp_path, monkeyp
     lens = fit_tuned(cache, stages="0,2")
     evaluate(lens, cache, tmp_path)
     metrics = json.loads((tmp_path / "metrics.json").read_text())
-    unseen = cache.select(group=list(set(cache.groups) - set(lens.seen_groups)))
+    unseen = cache.select(group=list(set(cache.groups) - set(lens.seen.groups)))
     assert (metrics["groups"], metrics["groups_left_out"]) == (12, 108)
-    for key, view in (("stages", unseen), ("last_position", unseen.select(last=True))):
+    metrics |= metrics["roles"]
+    subsets = {"stages": unseen, "last_position": unseen.select(last=True), "user": unseen.select(role="user")}
+    for key, view in subsets.items():
         assert [row["stage"] for row in metrics[key]] == [0, 2]
         for row in metrics[key]:
             h, final = view.states(row["stage"]), view.states(4)
@@ -87,4 +90,19 @@ def test_metrics_equal_a_naive_computation(family, text_cache, tmp_path, monkeyp
 
 def test_evaluating_on_seen_groups_alone_is_refused(lens, text_cache):
     with pytest.raises(ActcacheError, match="fitted on every one"):
-        evaluate(lens, text_cache().select(group=lens.seen_groups))
+        evaluate(lens, text_cache().select(group=lens.seen.groups))
+
+
+def test_seen_texts_are_left_out_under_any_group_name(lens, text_cache, loaded, tmp_path):
+    regrouped = [record | {"group": f"new {number}"} for number, record in enumerate(sentences(120))]
+    result = evaluate(lens, actcache.extract(loaded("llama"), regrouped, tmp_path))
+    assert result.tokens == evaluate(lens, text_cache()).tokens
+    assert result.groups_left_out == 108
+
+
+def test_examples_that_share_any_image_stay_on_one_side(loaded, images, tmp_path):
+    records = [{"prompt": "Why?", "images": shown} for shown in (images[:2], images[1::-1], images[2:3], images[3:])]
+    cache = actcache.extract(loaded("idefics3"), records, tmp_path)
+    pair = set(cache.examples["group"].to_pylist()[:2])
+    assert len(pair) == 2
+    assert all(pair in map(set, split_cache(cache, seed)) for seed in range(5))

@@ -41,3 +41,8 @@ def test_the_first_writer_wins(hard_links, tmp_path, monkeypatch):
     with pytest.raises(FileExistsError):
         folder.write("file", b"second", replace=False)
     assert (folder.names(), folder.read("file")) == (["file"], b"first")
+
+
+def test_ties_are_transitive():
+    split = split_groups("abcdef", 0, ties=[("d", "x"), ("c", "b"), ("x", "c"), ("a", "d")])
+    assert sorted(map(sorted, split)) == [["a", "b", "c", "d"], ["e"], ["f"]]

@@ -102,7 +102,7 @@ def test_a_bad_row_stops_the_run_or_is_recorded(loaded, images, tmp_path):
     records.append({"image": str(torn), "prompt": "a"})
     with pytest.raises(ActcacheError, match=r"row 101: cannot read image .*torn.png"):
         actcache.extract(model, records, tmp_path / "cache")
-    assert len(actcache.open(tmp_path / "cache").examples) == 96
+    assert len(actcache.open(tmp_path / "cache").examples) == 100
     cache = actcache.extract(model, [*records, {"nothing": 1}], tmp_path / "cache", skip_bad=True)
     assert len(cache.examples) == 100
     assert [line.split(":")[0] for line in cache.skipped] == ["the records, row 101", "the records, row 102"]
@@ -146,3 +146,24 @@ def test_a_folder_of_other_files_is_never_written_to(loaded, tmp_path):
     with pytest.raises(ActcacheError, match="exists and is not a cache"):
         actcache.extract(loaded("llama"), ["a"], tmp_path, overwrite=True)
     assert (tmp_path / "tokenizer.json").read_text() == "mine"
+
+
+def test_images_under_another_name_are_never_dropped_silently(loaded, images, tmp_path):
+    model, records = loaded("idefics3"), [{"prompt": "Why?", "img": images[0]}]
+    with pytest.raises(ActcacheError, match="`img` seems to hold images; pass --column image=img"):
+        actcache.extract(model, records, tmp_path)
+    seeing, blind = (actcache.extract(model, records, tmp_path / f"a{c}", columns={"image": c}) for c in ("img", ""))
+    assert (len(seeing.thumbnails("0")), blind.thumbnails("0")) == (1, [])
+
+
+def test_a_template_sees_one_date(tiny, tmp_path):
+    shutil.copytree(tiny("llama"), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }} {{ messages[0].content }}")
+    assert "".join(piece for piece, *_ in actcache.preview(tmp_path, [{"prompt": "a"}]).example) == "26 Jul 2024 a"
+
+
+def test_a_setting_that_breaks_the_model_is_named(tiny, images, tmp_path):
+    with pytest.raises(ActcacheError, match=r"row 1: the model fails on it .* --processor"):
+        actcache.extract(
+            tiny("gemma3"), [{"prompt": "a", "image": images[0]}], tmp_path, processor={"do_resize": False}
+        )

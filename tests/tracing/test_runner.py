@@ -6,6 +6,7 @@ import torch
 import actcache
 from actcache.tracing import packing
 from actcache.tracing.model import Model
+from actcache.tracing.runner import Runner
 from tests.conftest import sentences
 from tests.plain import Plain
 
@@ -76,6 +77,18 @@ def test_out_of_memory_halves_the_batch(tiny, loaded, tmp_path, capsys):
         cache = actcache.extract(model, records, tmp_path)
     assert "batches of 128 tokens" in capsys.readouterr().err
     Plain(tiny("llama")).assert_matches(cache, records)
+
+
+def test_out_of_memory_while_embedding_images_is_survived_too(tiny, loaded, records, tmp_path, monkeypatch):
+    strands = Runner._strands
+
+    def scarce(runner, prompts):
+        if len(prompts) > 2:
+            raise torch.OutOfMemoryError
+        return strands(runner, prompts)
+
+    monkeypatch.setattr(Runner, "_strands", scarce)
+    Plain(tiny("qwen3_vl")).assert_matches(actcache.extract(loaded("qwen3_vl"), records, tmp_path), records)
 
 
 def test_a_prompt_that_fits_in_no_batch_is_named(loaded, tmp_path):
