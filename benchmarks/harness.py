@@ -10,6 +10,7 @@ from pydoc_data.topics import topics
 import torch
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -5,38 +5,48 @@ import tempfile
 import torch
 
 import actcache
-from actcache.lenses.divergence import Teacher
-from actcache.lenses.sgd import backward
-from actcache.lenses.tuned import Translator
-from actcache.lenses.vocabulary import Vocabulary
+from actcache.lenses.tuned.divergence import Teacher
+from actcache.lenses.tuned.lens import Translator
+from actcache.lenses.tuned.sgd import backward
+from actcache.lenses.tuned.vocabulary import Vocabulary
+from actcache.runtime.devices import choose_device
 from benchmarks.harness import SMOLLM, compare, passages, race
 
 TOKENS = 1024
 STAGE = 15
 
 
+def plain_step(readout, layer, h, final, labels=None):
+    """Leave the gradient on `layer`. Given `labels`, the teacher costs nothing."""
+    layer.zero_grad()
+    labels = readout(final).log_softmax(-1) if labels is None else labels
+    predictions = readout(h + layer(h)).log_softmax(-1)
+    torch.sum(labels.exp() * (labels - predictions), dim=-1).mean().backward()
+
+
+def batch(cache, stage):
+    rows, device = cache.take(slice(TOKENS)), choose_device()
+    h, final = (rows.states(at).to(device).float() for at in (stage, cache.final_stage))
+    return torch.nn.Linear(h.shape[1], h.shape[1], device=device), h, final
+
+
+def autograd_step(cache, stage):
+    arguments = batch(cache, stage)
+    return lambda: plain_step(cache.readout, *arguments)
+
+
 def loss():
-    model = actcache.load_model(SMOLLM, dtype="float32")
     with tempfile.TemporaryDirectory() as folder:
-        cache = actcache.extract(model, passages(12, lambda _: 100), folder, stages=[STAGE])
-        h, final = (cache.states(stage)[:TOKENS].to(model.device) for stage in cache.stages)
-    norm, head = model.module.model.norm, model.module.lm_head
-    layer = torch.nn.Linear(h.shape[1], h.shape[1], device=model.device)
+        cache = actcache.extract(SMOLLM, passages(12, lambda _: 100), folder, stages=[STAGE])
+        readout, (layer, h, final) = cache.readout, batch(cache, STAGE)
     translator = Translator(layer.weight.detach().clone(), layer.bias.detach().clone())
-    vocabulary = Vocabulary.of(model.readout, model.device)
-    teacher = Teacher.of(model.readout.standardise(final), vocabulary)
-    labels = head(norm(final)).log_softmax(-1)
-
-    def autograd(labels):
-        layer.zero_grad()
-        predictions = head(norm(h + layer(h))).log_softmax(-1)
-        torch.sum(labels.exp() * (labels - predictions), dim=-1).mean().backward()
-
+    vocabulary = Vocabulary.of(readout, h.device)
+    teacher, labels = Teacher.of(readout.standardise(final), vocabulary), readout(final).log_softmax(-1)
     ours, theirs, given = race(
         5,
-        lambda: backward(translator, h, teacher, model.readout, vocabulary),
-        lambda: autograd(head(norm(final)).log_softmax(-1)),
-        lambda: autograd(labels),
+        lambda: backward(translator, h, teacher, readout, vocabulary),
+        lambda: plain_step(readout, layer, h, final),
+        lambda: plain_step(readout, layer, h, final, labels),
     )
     torch.testing.assert_close(translator.weight.grad, layer.weight.grad, rtol=1e-3, atol=1e-3)
     compare(f"loss and gradient, {TOKENS} tokens", ours, "autograd", theirs)

@@ -36,6 +36,7 @@ def selected(location: str, where: dict[str, list[str]]) -> "Cache":
 
 device = click.option("--device", help="cpu, cuda, cuda:1, ...  [default: the best one present]")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace finished work at the output.")
+wandb = click.option("--wandb", is_flag=True, help="Send the history to Weights & Biases, project $WANDB_PROJECT.")
 stages = click.option("--stages", metavar="LIST", help="As in 0,8,20-28.  [default: all]")
 where = click.option(
     "--where",

@@ -6,18 +6,22 @@ from actcache.runtime.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from actcache.lenses.evaluation import evaluate as evaluate
-    from actcache.lenses.files import load as load
-    from actcache.lenses.fitting import fit_tuned as fit_tuned
-    from actcache.lenses.tuned import TunedLens as TunedLens
-    from actcache.lenses.tuned import logit_lens as logit_lens
+    from actcache.lenses.lens import Lens as Lens
+    from actcache.lenses.loading import load as load
+    from actcache.lenses.tuned.export import export as export
+    from actcache.lenses.tuned.fitting import fit_tuned as fit_tuned
+    from actcache.lenses.tuned.lens import TunedLens as TunedLens
+    from actcache.lenses.tuned.lens import logit_lens as logit_lens
 
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
         "evaluate": "evaluation",
-        "load": "files",
-        "fit_tuned": "fitting",
-        "TunedLens": "tuned",
-        "logit_lens": "tuned",
+        "Lens": "lens",
+        "load": "loading",
+        "export": "tuned.export",
+        "fit_tuned": "tuned.fitting",
+        "TunedLens": "tuned.lens",
+        "logit_lens": "tuned.lens",
     },
 )

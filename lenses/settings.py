@@ -6,6 +6,7 @@ from actcache.runtime.errors import ActcacheError, require_choice, require_posit
 from actcache.runtime.stages import StageSpec
 
 RECIPES = ("fast", "sgd")
+FORMATS = ("vlm-mcqa", "tuned-lens")
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,9 @@ class FitSettings:
     """These two default to the recipe's own."""
     seed: int = 20261027
     """Decides the split into training, validation and test groups, and the order of the batches."""
+    all_positions: bool = False
+    """Train on a multiple-choice prompt's labels and answer position too, which makes the lens a supervised probe."""
+    wandb: bool = False
     device: str | None = None
 
     def __post_init__(self) -> None:

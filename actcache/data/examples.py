@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from actcache.data.fields import CONTENT, GROUPS, IDS, IMAGES, list_fields
+from actcache.data.choices import Choices, parse_choices
+from actcache.data.fields import CONTENT, GROUPS, IDS, IMAGES, as_list, list_fields
 from actcache.data.images import ImageFile, ImageFinder
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.hashes import digest_json
@@ -33,6 +34,7 @@ class Example:
     columns: dict[str, Any]
     subjects: list[str]
     """Digests of what it is about: its images, or else its whole text. They outlast a change of ids or groups."""
+    choices: Choices | None = None
 
     @property
     def texts(self) -> list[str]:
@@ -62,6 +64,7 @@ class Example:
         fields = json.loads(text)
         fields["turns"] = [Turn(*turn) for turn in fields["turns"]]
         fields["images"] = [ImageFile(*image) for image in fields["images"]]
+        fields["choices"] = fields["choices"] and Choices(*fields["choices"])
         return cls(**fields)
 
 
@@ -75,9 +78,9 @@ def parse_example(record: dict[str, Any], number: int, source: str, finder: Imag
             "choose a column with --column prompt=NAME"
         )
     field = given[0]
-    images = [finder.find(value) for name in IMAGES for value in _as_list(record.get(name))]
+    images = [finder.find(value) for name in IMAGES for value in as_list(record.get(name))]
     if field == "messages":
-        turns, images = _parse_chat(_as_list(record[field]), images, finder)
+        turns, images = _parse_chat(as_list(record[field]), images, finder)
     else:
         turns = [Turn("user", [*[None] * len(images), _text(record[field], f"`{field}`")])]
     if field == "text" and images:
@@ -88,7 +91,10 @@ def parse_example(record: dict[str, Any], number: int, source: str, finder: Imag
     subjects = [image.digest for image in images] or [digest_json(turns)]
     group = _name(record, GROUPS) or subjects[0]
     kept = {name: _plain(value) for name, value in record.items() if name not in ("id", "example_id", "group")}
-    return Example(_name(record, IDS) or str(number), group, source, turns, field == "text", images, kept, subjects)
+    if (choices := parse_choices(record)) and turns[-1].speaker == "assistant":
+        raise ActcacheError("a multiple-choice record must end before the reply; open that with --prefill")
+    name = _name(record, IDS) or str(number)
+    return Example(name, group, source, turns, field == "text", images, kept, subjects, choices)
 
 
 def _parse_chat(messages: list[Any], loose: list[ImageFile], finder: ImageFinder) -> tuple[list[Turn], list[ImageFile]]:
@@ -119,18 +125,6 @@ def _parse_chat(messages: list[Any], loose: list[ImageFile], finder: ImageFinder
         raise ActcacheError(f"the messages have {slots.count(None)} empty image slots for {len(loose)} images")
     spare = iter(loose)
     return turns, [slot or next(spare) for slot in slots]
-
-
-def _as_list(value: Any) -> list[Any]:
-    """One value or several. A table cell holds several as a JSON list."""
-    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
-        try:
-            return json.loads(value)
-        except json.JSONDecodeError as error:
-            raise ActcacheError(f"{value[:40]!r} is not a JSON list: {error.msg}") from None
-    if value is None or (isinstance(value, str) and not value):
-        return []
-    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _text(value: Any, name: str) -> str:

@@ -1,6 +1,8 @@
 """The fields of a record, under whatever names its file gives them."""
 
+import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +12,8 @@ CONTENT = ("text", "prompt", "messages")
 IMAGES = ("image", "images")
 IDS = ("id", "example_id", "variant_id")
 GROUPS = ("group", "scene_id")
-FIELDS = (*CONTENT, *IMAGES, *IDS, *GROUPS)
+CHOICES = ("labels", "correct_index", "option_contents")
+FIELDS = (*CONTENT, *IMAGES, *IDS, *GROUPS, *CHOICES)
 
 
 def name_fields(record: Any, mapping: Mapping[str, str]) -> dict[str, Any]:
@@ -38,6 +41,27 @@ def name_fields(record: Any, mapping: Mapping[str, str]) -> dict[str, Any]:
             raise ActcacheError(f"it has no column {column!r} to use as `{field}`; it has {list_fields(record)}")
         named[field] = record.get(name)
     return named
+
+
+def as_list(value: Any) -> list[Any]:
+    """One value or several. A table cell holds several as a JSON list."""
+    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
+        try:
+            return json.loads(value)
+        except json.JSONDecodeError as error:
+            raise ActcacheError(f"{value[:40]!r} is not a JSON list: {error.msg}") from None
+    if value is None or (isinstance(value, str) and not value):
+        return []
+    if getattr(value, "ndim", None) == 1:  # pandas holds a list as an array.
+        return value.tolist()
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def as_index(value: Any, count: int, name: str) -> int:
+    """One of `count` places. A table cell holds it as text, and pandas may have made it a float."""
+    if not (match := re.fullmatch(r"([0-9]{1,9})(\.0)?", str(value).strip())) or int(match[1]) >= count:
+        raise ActcacheError(f"{name} is {value!r:.40}; it must be a whole number from 0 to {count - 1}")
+    return int(match[1])
 
 
 def list_fields(record: Mapping[str, Any]) -> str:

@@ -158,7 +158,7 @@ def _examples(
         content.encode()
     except UnicodeEncodeError:
         raise ActcacheError("it holds half of a surrogate pair, which is not valid Unicode") from None
-    texts = cut(example.texts[0]) if cut and example.raw else []
+    texts = cut(example.texts[0]) if cut and example.raw and not example.choices else []
     windows = [example.window(at, text) for at, text in enumerate(texts)]
     return [(window, window.to_json()) for window in windows] if len(windows) > 1 else [(example, content)]
 

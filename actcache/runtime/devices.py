@@ -17,6 +17,16 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
     return device
 
 
+def free_bytes(device: torch.device) -> int:
+    """Of a GPU's memory, counting what torch's allocator holds in reserve."""
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy to a device without waiting for the work that is queued there."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies bfloat16. Emulation is about ten times slower than float32."""
     if device.type == "cuda":

@@ -40,6 +40,10 @@ class Folder:
         return self.label
 
     @property
+    def parent(self) -> "Folder":
+        return Folder(self.fs, self.path.rpartition("/")[0], self.label.rpartition("/")[0] or ".")
+
+    @property
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
 

@@ -11,6 +11,9 @@ Result = TypeVar("Result")
 
 def map_ahead(work: Callable[[Item], Result], items: Iterable[Item], ahead: int) -> Iterator[Result]:
     """`map`, with at most `ahead` results in the making on other threads while the caller uses one."""
+    if not ahead:
+        yield from map(work, items)
+        return
     pending: deque[Future[Result]] = deque()
     pool = ThreadPoolExecutor(ahead)
     try:

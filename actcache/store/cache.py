@@ -1,6 +1,7 @@
 """Read a cache. Its tables need no torch, which is imported only when states or the readout are asked for."""
 
 import io
+from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from actcache.store.bundle import read_readout, read_tokenizer
 from actcache.store.chunks import STORED_AS
 from actcache.store.contents import ChunkRead, Contents
 from actcache.store.header import BYTES_PER_VALUE, FORMAT_VERSION, TEXT_ROLES
-from actcache.store.parts import THUMBNAILS
+from actcache.store.parts import CHOICE_COLUMNS, THUMBNAILS
 from actcache.store.selection import matching_rows
 
 if TYPE_CHECKING:
@@ -66,13 +67,18 @@ class Cache:
 
     @cached_property
     def tokens(self) -> pa.Table:
-        """A row per state: example_id, position, token_id, role, last, causal, next_token_id."""
+        """A row per state: example_id, position, token_id, role, last, causal, next_token_id, trainable."""
         return self.contents.tokens.take(self.rows)
 
     @cached_property
     def examples(self) -> pa.Table:
         """A row per example that has a state here: example_id, group and the dataset's own columns."""
         return self.contents.columns.take(self._examples)
+
+    @property
+    def choices(self) -> pa.Table:
+        """Beside `examples`: the correct index and the labels' token ids, null unless it is multiple-choice."""
+        return self.contents.examples.select(["example_id", *CHOICE_COLUMNS]).take(self._examples)
 
     @property
     def groups(self) -> list[str]:
@@ -136,6 +142,11 @@ class Cache:
     def take(self, rows: np.ndarray | slice) -> "Cache":
         """A view of some of this view's rows, chosen as in NumPy."""
         return Cache(self.contents, self.rows[rows])
+
+    def blocks(self, size: int) -> "Iterator[Cache]":
+        """Views of at most `size` rows that cover this one, in stored order, so that each touches few chunks."""
+        order = np.concatenate([self.rows[:0], *(chunk.places for chunk in self.contents.chunk_reads(self.rows))])
+        return (self.take(order[start : start + size]) for start in range(0, len(order), size))
 
     def in_groups(self, groups: list[str]) -> np.ndarray:
         """For each row, whether its example is in one of the groups."""

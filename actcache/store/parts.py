@@ -17,13 +17,19 @@ import pyarrow.parquet as pq
 from actcache.runtime.errors import RowError
 from actcache.runtime.folders import Folder
 from actcache.runtime.hashes import digest
+from actcache.runtime.threads import map_ahead
 from actcache.store import chunks
 from actcache.store.header import GROUP_FILE, ROLES, Header, damaged, read_file, read_group, write_group
 
 PARTS = "parts"
 CHUNK_ROWS = 2048
+WRITE_THREADS = 3
 EXAMPLES, TOKENS, THUMBNAILS = "examples.parquet", "tokens.parquet", "thumbnails.parquet"
 ARRAY_FILE = f"states/{GROUP_FILE}"
+CHOICE_COLUMNS = {
+    "correct_index": pa.int32(),
+    **dict.fromkeys(("label_ids", "content_ids", "letter_ids"), pa.list_(pa.int32())),
+}
 EXAMPLE_SCHEMA = pa.schema(
     {
         "example_id": pa.string(),
@@ -33,6 +39,7 @@ EXAMPLE_SCHEMA = pa.schema(
         "images": pa.list_(pa.string()),
         "subjects": pa.list_(pa.string()),
         "columns": pa.large_string(),
+        **CHOICE_COLUMNS,
     }
 )
 TOKEN_SCHEMA = pa.schema(
@@ -44,6 +51,7 @@ TOKEN_SCHEMA = pa.schema(
         "last": pa.bool_(),
         "causal": pa.bool_(),
         "next_token_id": pa.int32(),
+        "trainable": pa.bool_(),
     }
 )
 
@@ -140,14 +148,17 @@ def to_parquet(table: pa.Table) -> bytes:
 
 def _write_chunks(folder: Folder, header: Header, entries: list[Entry], chunk_rows: int, compress: bool) -> None:
     width = header.model.width
-    for slot, stage in enumerate(header.stages):
-        pieces = [entry.states[slot] for entry in entries]
+
+    def write_stage(slot: int) -> None:
+        pieces, stage = [entry.states[slot] for entry in entries], header.stages[slot]
         for number, chunk in enumerate(chunks.assemble(pieces, (chunk_rows, width), header.dtype)):
             if not chunks.finite(chunk):
                 culprit = next(entry for entry in entries if not chunks.finite(entry.states[slot]))
                 name = culprit.example["example_id"]
                 raise RowError(f"example {name!r}", f"the model's state at stage {stage} is not finite")
             folder.write(_chunk_name(slot, number), chunks.encode(chunk, compress))
+
+    list(map_ahead(write_stage, range(len(header.stages)), WRITE_THREADS))
 
 
 def _chunk_name(slot: int, number: int) -> str:

@@ -63,8 +63,8 @@ def begin(folder: Folder, header: Header, manifest: Manifest, readout: "Readout"
 class Writer:
     """Leaving the `with` block commits all that was added, after an error or Ctrl-C too."""
 
-    def __init__(self, folder: Folder, header: Header, compress: bool = False) -> None:
-        self.folder, self.header, self.compress = folder, header, compress
+    def __init__(self, folder: Folder, header: Header, compress: bool = False, overlap: bool = True) -> None:
+        self.folder, self.header, self.compress, self.overlap = folder, header, compress, overlap
         self._entries: list[Entry] = []
         self._rows = self._bytes = 0
         self._started = self._committed = time.monotonic()
@@ -97,6 +97,8 @@ class Writer:
         self._committed = time.monotonic()
         if entries:
             self._writing = self._thread.submit(write_part, self.folder, self.header, entries, self.compress)
+        if not self.overlap:
+            self._wait()
 
     def _wait(self) -> None:
         writing, self._writing = self._writing, None

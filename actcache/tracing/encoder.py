@@ -8,7 +8,7 @@ those runs also proves that our tokens are the processor's.
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from actcache.data.examples import Example, Turn
 from actcache.data.images import load_image, thumbnail
 from actcache.runtime.errors import ActcacheError
 from actcache.store.header import ROLES
+from actcache.tracing.answers import Answers, find_answers, near_labels
 from actcache.tracing.chat import Chat, Span
 from actcache.tracing.tokenizer import SafeTokenizer
 
@@ -46,6 +47,9 @@ class Prompt:
     roles: np.ndarray
     types: dict[str, np.ndarray]
     visuals: Visuals | None
+    answers: Answers | None = None
+    telling: np.ndarray | None = None
+    """In a multiple-choice prompt, the positions at and around its labels, and those at which it is answered."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -62,6 +66,21 @@ class Prompt:
         if rule == "after-image":
             return every[every[~is_text].max(initial=-1) + 1 :]
         return {"text": every[is_text], "last": every[-1:], "all": every}[rule]
+
+    def trainable(self) -> np.ndarray:
+        """VLM-MCQA's position rule, which keeps a translator from becoming a probe for the answer."""
+        if self.telling is None:
+            return np.ones(len(self), bool)
+        return np.isin(np.arange(len(self)), self.positions("after-image")) & ~self.telling
+
+
+class Tokens(NamedTuple):
+    ids: np.ndarray
+    roles: np.ndarray
+    text: str
+    starts: np.ndarray
+    ends: np.ndarray
+    """Each token's characters in the text."""
 
 
 class Encoder:
@@ -104,7 +123,7 @@ class Encoder:
         tensors = {name: torch.as_tensor(value) for name, value in outputs.items() if name not in unused}
         pictures = {file.digest: thumbnail(image) for file, image in zip(example.images, images, strict=True)}
         visuals = Visuals(images, pictures, expansions, tensors, typed)
-        if len(expansions) != len(images) or not np.array_equal(self._tokenize(probe, False, visuals)[0], ids):
+        if len(expansions) != len(images) or not np.array_equal(self._tokenize(probe, False, visuals).ids, ids):
             raise ActcacheError(f"cannot reproduce the tokens of {type(self.processor).__name__} for its images")
         return visuals
 
@@ -113,14 +132,21 @@ class Encoder:
         turns = [Turn(speaker, [part and escape(part) for part in parts]) for speaker, parts in example.turns]
         if prefill and turns[-1].speaker == "assistant":
             raise ActcacheError("its last message is the assistant's, which leaves no reply for --prefill to open")
-        ids, roles = self._tokenize(turns, example.raw, visuals, escape(prefill))
+        ids, roles, text, starts, ends = self._tokenize(turns, example.raw, visuals, escape(prefill))
+        answers = telling = None
+        if example.choices:
+            lead, answers = find_answers(example.choices, text, ids[-1], self.tokenizer)
+            telling = np.append(near_labels(example.choices.labels, text, starts, ends)[:-1], [True] * (1 + len(lead)))
+            ids = np.append(ids, np.array(lead, ids.dtype))
+            roles = np.append(roles, np.full(len(lead), USER if example.raw else ASSISTANT, roles.dtype))
         if self.max_tokens and len(ids) > self.max_tokens:
             remedy = "pass --window to cut it up" if example.raw else "shorten it or use fewer image tokens"
             raise ActcacheError(f"it is {len(ids):,} tokens and the model's limit is {self.max_tokens:,}; {remedy}")
         types = {name: np.isin(ids, typed) for name, typed in visuals.typed_ids.items()} if visuals else {}
         if not self.chat.template and "token_type_ids" in types:
             types["token_type_ids"] |= roles == ASSISTANT  # PaliGemma's reply is causal; its prompt is not.
-        return Prompt(example, ids, roles, {name: row.astype(np.int64) for name, row in types.items()}, visuals)
+        types = {name: row.astype(np.int64) for name, row in types.items()}
+        return Prompt(example, ids, roles, types, visuals, answers, telling)
 
     def _process(self, text: str, images: list[Any]) -> dict[str, Any]:
         try:
@@ -143,9 +169,7 @@ class Encoder:
             return True
         return self.chat.multimodal and not (self.bos and text.startswith(self.bos))
 
-    def _tokenize(
-        self, turns: list[Turn], raw: bool, visuals: Visuals | None, prefill: str = ""
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _tokenize(self, turns: list[Turn], raw: bool, visuals: Visuals | None, prefill: str = "") -> Tokens:
         if raw:
             text = self._raw_opening + (turns[0].parts[0] or "")
             spans = [Span(len(self._raw_opening), len(text), "user")]
@@ -167,7 +191,7 @@ class Encoder:
         if visuals:
             roles[np.isin(ids, self.delimiter_ids)] = DELIMITER
             roles[ids == self.image_id] = IMAGE
-        return ids, roles
+        return Tokens(ids, roles, text + prefill, starts, ends)
 
 
 def _expand(text: str, spans: list[Span], placeholder: str, expansions: list[str]) -> tuple[str, list[Span]]:

@@ -56,7 +56,8 @@ def fill(job: Job, folder: Folder, stored: Header | None) -> Cache:
         clear(folder)
     manifest = Manifest.of(index.manifest())
     begin(folder, header, manifest, model.readout, tokenizer)
-    _trace(job, model, Writer(folder, header, job.settings.compress))
+    # A model on the CPU has every core, and a thread that takes one away stalls the others at each operation.
+    _trace(job, model, Writer(folder, header, job.settings.compress, overlap=model.device.type != "cpu"))
     if not Manifest.read(folder).records["digest"].equals(manifest.records["digest"]):
         raise ActcacheError(f"another run has since begun to extract other data into {folder}; let it finish")
     Manifest.of(index.manifest())._replace(finished=True).write(folder)
@@ -99,7 +100,7 @@ def _trace(job: Job, model: Model, writer: Writer) -> None:
     runner = Runner(model, job.stages, job.settings.positions, job.settings.batch_tokens)
     encode = partial(encode_pool, encoder=job.checkpoint.encoder, settings=job.settings)
     with progress("extract", job.index.count_pending(), "examples") as advance, writer:
-        for pool in map_ahead(encode, gather_pools(job.index.pending()), ahead=1):
+        for pool in map_ahead(encode, gather_pools(job.index.pending()), ahead=int(writer.overlap)):
             for batch in runner.run(pool.prompts):
                 writer.add([_entry(traced) for traced in batch])
                 advance(len(batch))
@@ -120,6 +121,7 @@ def _entry(traced: Traced) -> Entry:
         "last": np.arange(len(prompt)) == len(prompt) - 1,
         "causal": causal,
         "next_token_id": np.append(following, -1),
+        "trainable": prompt.trainable(),
     }
     row = {
         "example_id": example.id,
@@ -128,6 +130,7 @@ def _entry(traced: Traced) -> Entry:
         "images": [image.digest for image in example.images],
         "subjects": example.subjects,
         "columns": json.dumps(example.columns, ensure_ascii=False),
+        **(prompt.answers._asdict() if prompt.answers else {}),
     }
     thumbnails = prompt.visuals.thumbnails if prompt.visuals else {}
     return Entry(row, {name: column[positions] for name, column in tokens.items()}, to_stored(states), thumbnails)

@@ -1,0 +1,19 @@
+"""Matrix products, by the fastest route that each device has."""
+
+import torch
+from torch import Tensor
+
+# torch's default library for float32 leaves half of an AMD core unused. oneDNN, which torch also ships, does not.
+ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def multiply(a: Tensor, b: Tensor, dtype: torch.dtype = torch.float32, into: Tensor | None = None) -> Tensor:
+    """`a @ b`, added to `into` if given, with operands in `dtype` and accumulation in float32. It has no gradient."""
+    a, b = a.to(dtype), b.to(dtype)
+    if a.is_cuda and dtype != torch.float32:
+        result = (torch.mm if a.ndim == 2 else torch.bmm)(a, b, out_dtype=torch.float32)
+    elif a.is_cpu and ONEDNN and a.shape[:-2].numel() == 1 and a.numel():
+        result = torch.ops.mkldnn._linear_pointwise(a.float(), b.flatten(0, -2).T.float(), None, "none", [], "")
+    else:
+        result = a.float() @ b.float()
+    return result if into is None else into.add_(result)
