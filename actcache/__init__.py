@@ -8,6 +8,7 @@ from actcache.runtime.lazy import lazy_exports
 if TYPE_CHECKING:
     from actcache import data as data
     from actcache import lenses as lenses
+    from actcache.data import words as words
     from actcache.store.cache import Cache as Cache
     from actcache.store.cache import open as open
     from actcache.store.verify import verify as verify
@@ -20,8 +21,9 @@ __version__ = "0.1.0"
 __getattr__, __dir__ = lazy_exports(
     __name__,
     {
-        "data": None,
-        "lenses": None,
+        "data": "data",
+        "words": "data.words",
+        "lenses": "lenses",
         "Cache": "store.cache",
         "open": "store.cache",
         "verify": "store.verify",

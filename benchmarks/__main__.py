@@ -1,4 +1,4 @@
-"""Run the named benchmarks, or all: python -m benchmarks [variants] [unrelated] [mixed] [scale] [loss]"""
+"""Run the named benchmarks, or all: python -m benchmarks [NAME]..."""
 
 import sys
 
@@ -6,11 +6,12 @@ from benchmarks.extraction import mixed, unrelated, variants
 from benchmarks.harness import describe_machine
 from benchmarks.loss import loss
 from benchmarks.scale import scale
+from benchmarks.template import template, template_scale
 
-BENCHMARKS = {benchmark.__name__: benchmark for benchmark in (variants, unrelated, mixed, scale, loss)}
+BENCHMARKS = {each.__name__: each for each in (variants, unrelated, mixed, scale, loss, template, template_scale)}
 
 if sys.argv[1:] and not BENCHMARKS.keys() >= set(sys.argv[1:]):
-    sys.exit(__doc__)
+    sys.exit(f"{__doc__}\nThe names are {', '.join(BENCHMARKS)}.")
 describe_machine()
 for name in sys.argv[1:] or BENCHMARKS:
     BENCHMARKS[name]()

@@ -3,6 +3,9 @@
 import os
 import platform
 import random
+import re
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pydoc_data.topics import topics
@@ -12,6 +15,8 @@ import torch
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GPT2 = "openai-community/gpt2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The process reports its own peak: getrusage would inherit this one's.
+MEASURED = "from actcache.cli import main; main(standalone_mode=False); print(open('/proc/self/status').read())"
 
 
 def describe_machine() -> None:
@@ -32,6 +37,14 @@ def race(rounds: int, *entrants: Callable[[], object]) -> list[float]:
     """Each entrant's best time. They take turns, so that a slow spell of the machine hits them all."""
     times = [[_seconds(entrant) for entrant in entrants] for _ in range(rounds)]
     return [min(column) for column in zip(*times, strict=True)]
+
+
+def measure_command(*words: object) -> tuple[float, int]:
+    """Seconds and peak bytes of one whole `actcache` process, on Linux."""
+    start = time.perf_counter()
+    command = [sys.executable, "-c", MEASURED, *map(str, words)]
+    status = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return time.perf_counter() - start, 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
 
 def compare(name: str, ours: float, peer: str, theirs: float) -> None:

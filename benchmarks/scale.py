@@ -1,28 +1,18 @@
 """How time and memory grow with the data, and how fast a cache reads back."""
 
 import json
-import re
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import actcache
-from benchmarks.harness import SMOLLM, passages, race
-
-# The process reports its own peak, on Linux: getrusage would inherit this one's.
-MEASURED = "from actcache.cli import main; main(standalone_mode=False); print(open('/proc/self/status').read())"
+from benchmarks.harness import SMOLLM, measure_command, passages, race
 
 
 def command_line(count, folder):
     """Seconds and peak bytes of one whole `actcache extract` process."""
     data, cache = Path(folder, f"{count}.jsonl"), Path(folder, str(count))
     data.write_text("".join(json.dumps({"text": text}) + "\n" for text in passages(count, lambda r: r.randint(20, 80))))
-    start = time.perf_counter()
-    command = [sys.executable, "-c", MEASURED, "extract", SMOLLM, data, "-o", cache]
-    status = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return time.perf_counter() - start, 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
+    return measure_command("extract", SMOLLM, data, "-o", cache)
 
 
 def scale(count=100):

@@ -28,11 +28,11 @@ def random_readout(size, width, softcap=0.0):
     )
 
 
-def write_cache(location, readout, layers, tokens, states, example_tokens=64, columns=lambda number: "{}"):
+def write_cache(location, readout, layers, tokens, states, example_tokens=64, columns=lambda number: "{}", settings=()):
     """`states(count)` gives a [count, d] tensor for each stage from 0; `columns(number)`, an example's JSON."""
     folder, tokenizer = Folder.at(location), Tokenizer(models.WordLevel({"?": 0}, "?")).to_str()
     model, stages = ModelIdentity("synthetic", None, "0", layers, len(readout.gain)), list(range(len(states(1))))
-    header = Header(model, stages, "bfloat16", {}, readout.digest, digest(tokenizer.encode()), {})
+    header = Header(model, stages, "bfloat16", dict(settings), readout.digest, digest(tokenizer.encode()), {})
     names, at = [str(number) for number in range(tokens // example_tokens)], np.arange(example_tokens)
     begin(folder, header, Manifest.of((name, name, None) for name in names), readout, tokenizer)
     table = {"position": at, "token_id": 0 * at, "role": 0 * at + ROLES.index("user"), "last": at == at[-1]}

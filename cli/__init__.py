@@ -9,8 +9,10 @@ import actcache
 from actcache.cli.caches import info, verify
 from actcache.cli.data import data
 from actcache.cli.demo import demo
+from actcache.cli.evaluate import evaluate
 from actcache.cli.extract import extract
-from actcache.cli.lenses import evaluate, export, fit
+from actcache.cli.fit import export, fit
+from actcache.cli.words import words
 from actcache.runtime.errors import ActcacheError
 
 
@@ -32,7 +34,7 @@ class Program(click.Group):
 
 @click.group(
     cls=Program,
-    commands=[demo, data, extract, info, verify, fit, evaluate, export],
+    commands=[demo, data, words, extract, info, verify, fit, evaluate, export],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True},
 )
 @click.version_option(actcache.__version__)

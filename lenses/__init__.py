@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from actcache.lenses.evaluation import evaluate as evaluate
     from actcache.lenses.lens import Lens as Lens
     from actcache.lenses.loading import load as load
+    from actcache.lenses.template.fitting import fit_template as fit_template
+    from actcache.lenses.template.lens import TemplateLens as TemplateLens
+    from actcache.lenses.template.moments import Moments as Moments
     from actcache.lenses.tuned.export import export as export
     from actcache.lenses.tuned.fitting import fit_tuned as fit_tuned
     from actcache.lenses.tuned.lens import TunedLens as TunedLens
@@ -19,6 +22,9 @@ __getattr__, __dir__ = lazy_exports(
         "evaluate": "evaluation",
         "Lens": "lens",
         "load": "loading",
+        "fit_template": "template.fitting",
+        "TemplateLens": "template.lens",
+        "Moments": "template.moments",
         "export": "tuned.export",
         "fit_tuned": "tuned.fitting",
         "TunedLens": "tuned.lens",

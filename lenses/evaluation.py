@@ -7,6 +7,8 @@ import torch
 import actcache
 from actcache.lenses.lens import Lens
 from actcache.lenses.loading import as_lens
+from actcache.lenses.template.diagnostic import diagnose
+from actcache.lenses.template.lens import TemplateLens
 from actcache.lenses.tuned.evaluation import evaluate_tuned
 from actcache.lenses.tuned.lens import TunedLens
 from actcache.runtime.devices import choose_device
@@ -16,7 +18,7 @@ from actcache.runtime.reports import METRICS_FILE
 from actcache.runtime.stages import StageSpec
 from actcache.store.cache import Cache
 
-EVALUATORS: dict[type, Any] = {TunedLens: evaluate_tuned}
+EVALUATORS: dict[type, Any] = {TunedLens: evaluate_tuned, TemplateLens: diagnose}
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import actcache
 from actcache.lenses.files import FORMAT_VERSION, LENS_FILE
 from actcache.lenses.lens import Lens
+from actcache.lenses.template.lens import TemplateLens
 from actcache.lenses.tuned.foreign import find_reader
 from actcache.lenses.tuned.lens import TunedLens, logit_lens
 from actcache.runtime.errors import ActcacheError
@@ -10,7 +11,7 @@ from actcache.runtime.folders import Folder, Location
 from actcache.runtime.sealed import Sealed
 from actcache.store.cache import Cache
 
-KINDS = {"tuned": TunedLens.read}
+KINDS: dict[str, type[TunedLens | TemplateLens]] = {"tuned": TunedLens, "template": TemplateLens}
 
 
 def load(location: Location, *, readout: Cache | Location | None = None) -> Lens:
@@ -23,7 +24,7 @@ def load(location: Location, *, readout: Cache | Location | None = None) -> Lens
         sealed = Sealed.open(folder, LENS_FILE, FORMAT_VERSION)
         if sealed.fields["kind"] not in KINDS:
             raise ActcacheError(f"{folder} is a {sealed.fields['kind']} lens, which needs a later actcache")
-        return KINDS[sealed.fields["kind"]](sealed)
+        return KINDS[sealed.fields["kind"]].read(sealed)
     reader = find_reader(folder)
     if reader is None:
         raise ActcacheError(f"{folder} is not a lens: it has no {LENS_FILE}; make one with `actcache fit`")

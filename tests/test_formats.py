@@ -25,3 +25,8 @@ def test_a_stored_cache_and_lens_open(folder):
     assert torch.allclose(cache.readout(last.states(4)), expected["logits"], atol=1e-4)
     assert torch.allclose(lens(last.states(2), 2), expected["lens_logits"], atol=1e-4)
     assert actcache.lenses.evaluate(lens, cache).groups == 1
+    assert cache.choices["correct_index"].to_pylist() == [1, None, None, None]
+    words = actcache.lenses.load(folder / "template")
+    assert words.words == ["cat", "dog", "owl"]
+    assert torch.allclose(words(last.states(2), 2), expected["word_scores"], atol=1e-4)
+    assert torch.allclose(words.with_ridge("oas")(last.states(2), 2), expected["oas_scores"], atol=1e-4)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from actcache.data.choices import Choices, parse_choices
-from actcache.data.fields import CONTENT, GROUPS, IDS, IMAGES, as_list, list_fields
+from actcache.data.fields import CONTENT, GROUPS, IDS, IMAGES, PASSAGE, as_list, list_fields, lowered
 from actcache.data.images import ImageFile, ImageFinder
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.hashes import digest_json
@@ -35,6 +35,8 @@ class Example:
     subjects: list[str]
     """Digests of what it is about: its images, or else its whole text. They outlast a change of ids or groups."""
     choices: Choices | None = None
+    passage: bool = False
+    """Whether it is the text before a word, of which only the last state is wanted."""
 
     @property
     def texts(self) -> list[str]:
@@ -70,6 +72,8 @@ class Example:
 
 def parse_example(record: dict[str, Any], number: int, source: str, finder: ImageFinder) -> Example:
     given = [name for name in CONTENT if record.get(name) is not None]
+    if not given and {"t", "w"} <= lowered(record).keys():
+        return _parse_passage(record, number, source, finder)
     if not given and (blank := [name for name in CONTENT if name in record]):
         raise ActcacheError(f"`{blank[0]}` is empty")
     if len(given) != 1:
@@ -95,6 +99,17 @@ def parse_example(record: dict[str, Any], number: int, source: str, finder: Imag
         raise ActcacheError("a multiple-choice record must end before the reply; open that with --prefill")
     name = _name(record, IDS) or str(number)
     return Example(name, group, source, turns, field == "text", images, kept, subjects, choices)
+
+
+def _parse_passage(record: dict[str, Any], number: int, source: str, finder: ImageFinder) -> Example:
+    record = {key if (key := name.strip().lower()) in PASSAGE else name: value for name, value in record.items()}
+    word, text = (_text(record[name] or "", f"`{name}`").rstrip() for name in ("w", "t"))
+    if not (word and text):
+        raise ActcacheError("a passage needs a word `w` and a text `t`")
+    example = parse_example(record | {"text": text}, number, source, finder)
+    return replace(
+        example, passage=True, columns={name: value for name, value in example.columns.items() if name != "text"}
+    )
 
 
 def _parse_chat(messages: list[Any], loose: list[ImageFile], finder: ImageFinder) -> tuple[list[Turn], list[ImageFile]]:

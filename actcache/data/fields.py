@@ -9,6 +9,7 @@ from typing import Any
 from actcache.runtime.errors import ActcacheError
 
 CONTENT = ("text", "prompt", "messages")
+PASSAGE = ("t", "w", "s", "ceiling")
 IMAGES = ("image", "images")
 IDS = ("id", "example_id", "variant_id")
 GROUPS = ("group", "scene_id")
@@ -41,6 +42,13 @@ def name_fields(record: Any, mapping: Mapping[str, str]) -> dict[str, Any]:
             raise ActcacheError(f"it has no column {column!r} to use as `{field}`; it has {list_fields(record)}")
         named[field] = record.get(name)
     return named
+
+
+def lowered(record: Any) -> dict[str, Any]:
+    """A reader's record with all its names in lower case. One that could not be read raises its error."""
+    if isinstance(record, ActcacheError):
+        raise record
+    return {name.strip().lower(): value for name, value in name_fields(record, {}).items()}
 
 
 def as_list(value: Any) -> list[Any]:

@@ -35,6 +35,8 @@ class ExampleIndex:
         self.name, self.skip_bad = name, skip_bad
         self.unread_images: list[str] = []
         """Columns that seem to hold images, in a record that has none under actcache's names."""
+        self.passages: bool | None = None
+        """Whether the records are passages, once there is one."""
         self._scratch = tempfile.TemporaryDirectory(prefix="actcache-")
         self._db = sqlite3.connect(Path(self._scratch.name, "index.db"))
         self._db.executescript(SCHEMA)
@@ -125,6 +127,9 @@ class ExampleIndex:
             raise error from None
 
     def _add(self, example: Example, content: str) -> None:
+        if self.passages not in (None, example.passage):
+            raise RowError(example.source, "passages (`t` and `w`) and other records need caches of their own")
+        self.passages = example.passage
         size = sum(map(len, example.texts)) + CHARACTERS_PER_IMAGE * len(example.images)
         try:
             number = self._db.execute(
@@ -158,7 +163,7 @@ def _examples(
         content.encode()
     except UnicodeEncodeError:
         raise ActcacheError("it holds half of a surrogate pair, which is not valid Unicode") from None
-    texts = cut(example.texts[0]) if cut and example.raw and not example.choices else []
+    texts = cut(example.texts[0]) if cut and example.raw and not (example.choices or example.passage) else []
     windows = [example.window(at, text) for at, text in enumerate(texts)]
     return [(window, window.to_json()) for window in windows] if len(windows) > 1 else [(example, content)]
 

@@ -1,5 +1,8 @@
 """The errors that a user can act on. Each message is one line: the cause, then the remedy."""
 
+from importlib import import_module
+from typing import Any
+
 
 class ActcacheError(Exception):
     """Something is wrong with the input, not with actcache."""
@@ -38,7 +41,19 @@ def require_choice(option: str, value: object, choices: tuple[object, ...]) -> N
         raise ActcacheError(f"{option} is {value!r}; choose from {', '.join(map(str, choices))}")
 
 
+def require_package(name: str, extra: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError:
+        raise ActcacheError(f"this needs actcache's `{extra}` extra; run: pip install {name}") from None
+
+
 def require_positive(**values: int | None) -> None:
     for option, value in values.items():
         if value is not None and value < 1:
             raise ActcacheError(f"{option} is {value}; it must be at least 1")
+
+
+def require_seed(seed: int) -> None:
+    if not 0 <= seed < 2**32:
+        raise ActcacheError(f"seed is {seed}; it must be from 0 to {2**32 - 1}")

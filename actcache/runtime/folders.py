@@ -10,6 +10,7 @@ from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
 
 from actcache.runtime.errors import ActcacheError, first_line
 
@@ -33,6 +34,13 @@ class Folder:
             raise ActcacheError(f"cannot open {name}: {first_line(error)}") from None
         return cls(fs, path, name.rstrip("/"))
 
+    @classmethod
+    def in_memory(cls, label: str) -> "Folder":
+        """One that lasts as long as it is referred to. fsspec's own store in memory is global."""
+        fs = MemoryFileSystem(skip_instance_cache=True)
+        fs.store, fs.pseudo_dirs = {}, [""]
+        return cls(fs, "/memory", label)
+
     def __truediv__(self, name: str) -> "Folder":
         return Folder(self.fs, f"{self.path}/{name}", f"{self.label}/{name}")
 
@@ -42,6 +50,11 @@ class Folder:
     @property
     def parent(self) -> "Folder":
         return Folder(self.fs, self.path.rpartition("/")[0], self.label.rpartition("/")[0] or ".")
+
+    @property
+    def identity(self) -> str:
+        """The same however the folder was named."""
+        return os.path.realpath(self.path) if self.is_local else self.fs.unstrip_protocol(self.path).rstrip("/")
 
     @property
     def is_local(self) -> bool:

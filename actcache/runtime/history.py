@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
-from actcache.runtime.errors import ActcacheError, first_line
+from actcache.runtime.errors import ActcacheError, first_line, require_package
 from actcache.runtime.tables import json_lines
 
 HISTORY_FILE = "history.jsonl"
@@ -24,10 +24,7 @@ def tracking(enabled: bool, config: dict[str, Any]) -> Iterator[Callable[[Entry]
     if not enabled:
         yield lambda _: None
         return
-    try:
-        import wandb
-    except ImportError:
-        raise ActcacheError("--wandb needs the wandb package: pip install wandb") from None
+    wandb = require_package("wandb", "wandb")
     try:
         run = wandb.init(project=os.environ.get("WANDB_PROJECT", "actcache"), config=config)
     except wandb.Error as error:

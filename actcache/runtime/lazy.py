@@ -5,13 +5,13 @@ from importlib import import_module
 from typing import Any
 
 
-def lazy_exports(package: str, homes: dict[str, str | None]) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """A package's `__getattr__` and `__dir__`. `homes` gives each name's module, or None for a subpackage."""
+def lazy_exports(package: str, homes: dict[str, str]) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A package's `__getattr__` and `__dir__`. `homes` gives each name's module, which may be the thing itself."""
 
     def find(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        module = import_module(f"{package}.{homes[name] or name}")
-        return getattr(module, name) if homes[name] else module
+        module = import_module(f"{package}.{homes[name]}")
+        return module if hasattr(module, "__path__") else getattr(module, name)
 
     return find, lambda: sorted(homes)

@@ -7,6 +7,11 @@ from torch import Tensor
 ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
+def gram(rows: Tensor) -> Tensor:
+    """`rows' rows`. NumPy, unlike torch, computes only one triangle of it."""
+    return torch.from_numpy(rows.numpy().T @ rows.numpy()) if rows.is_cpu else rows.T @ rows
+
+
 def multiply(a: Tensor, b: Tensor, dtype: torch.dtype = torch.float32, into: Tensor | None = None) -> Tensor:
     """`a @ b`, added to `into` if given, with operands in `dtype` and accumulation in float32. It has no gradient."""
     a, b = a.to(dtype), b.to(dtype)

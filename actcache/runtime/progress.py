@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 SECONDS_BETWEEN_LOG_LINES = 30
+SECONDS_WORTH_A_LINE = 2
 
 # Messages quote users' text, which must never be read as markup.
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
@@ -44,5 +45,5 @@ def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int
     with Progress(*columns, console=console, transient=True, disable=not live) as bar:
         task = bar.add_task(label, total=total, status=status())
         yield advance
-    if total:
+    if total and time.monotonic() - start > SECONDS_WORTH_A_LINE:
         notify(f"{label}: {status().removesuffix(', 0:00:00 left')}, in {time.monotonic() - start:.1f} s")

@@ -4,6 +4,7 @@ So a lens or a head is whole or absent, and a damaged file is found when it is r
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,12 +22,16 @@ class Sealed:
     def write(
         cls, folder: Folder, record: str, version: int, fields: dict[str, Any], files: Iterable[tuple[str, bytes]]
     ) -> "Sealed":
-        digests = {}
+        digests, outdated = {}, set()
+        with suppress(ActcacheError, FileNotFoundError):
+            outdated = set(cls.open(folder, record, version).fields["files"])
         for name, content in files:
             folder.write(name, content)
             digests[name] = digest(content)
         fields = fields | {"files": digests}
         folder.write_json(record, {"format_version": version, "checksum": digest_json(fields), **fields})
+        for name in outdated.intersection(folder.names()).difference(digests):
+            folder.remove(name)
         return cls(folder, fields)
 
     @classmethod

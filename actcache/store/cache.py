@@ -1,6 +1,7 @@
 """Read a cache. Its tables need no torch, which is imported only when states or the readout are asked for."""
 
 import io
+import json
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,6 @@ from actcache.runtime.folders import Folder, Location
 from actcache.runtime.progress import notify
 from actcache.runtime.stages import choose_stages, format_stages
 from actcache.runtime.threads import map_ahead
-from actcache.store.bundle import read_readout, read_tokenizer
 from actcache.store.chunks import STORED_AS
 from actcache.store.contents import ChunkRead, Contents
 from actcache.store.header import BYTES_PER_VALUE, FORMAT_VERSION, TEXT_ROLES
@@ -80,6 +80,15 @@ class Cache:
         """Beside `examples`: the correct index and the labels' token ids, null unless it is multiple-choice."""
         return self.contents.examples.select(["example_id", *CHOICE_COLUMNS]).take(self._examples)
 
+    def records(self) -> Iterator[dict[str, Any]]:
+        """For each row, its example's own columns."""
+        texts = self.contents.examples["columns"].take(self.contents.example_of_row[self.rows])
+        return (json.loads(text.as_py()) for text in texts)
+
+    @property
+    def holds_passages(self) -> bool:
+        return bool(self.header.settings.get("passages"))
+
     @property
     def groups(self) -> list[str]:
         return pc.unique(self.contents.examples["group"].take(self._examples)).to_pylist()
@@ -95,14 +104,14 @@ class Cache:
         text = self.tokens.filter(pc.field("role").isin(TEXT_ROLES))
         return pc.all(text["causal"], min_count=0).as_py()
 
-    @cached_property
+    @property
     def readout(self) -> "Readout":
         """Call it on states to get logits, as the model would give them."""
-        return read_readout(self.folder, self.header.readout)
+        return self.contents.readout
 
-    @cached_property
+    @property
     def tokenizer(self) -> "Tokenizer":
-        return read_tokenizer(self.folder, self.header.tokenizer)
+        return self.contents.tokenizer
 
     def states(self, stage: int) -> "Float[Tensor, 'tokens d']":
         """All of this view's states at a stage, in the dtype that the model computed them in."""
@@ -143,10 +152,10 @@ class Cache:
         """A view of some of this view's rows, chosen as in NumPy."""
         return Cache(self.contents, self.rows[rows])
 
-    def blocks(self, size: int) -> "Iterator[Cache]":
-        """Views of at most `size` rows that cover this one, in stored order, so that each touches few chunks."""
+    def blocks(self, size: int) -> list[np.ndarray]:
+        """This view's rows, for `take`, in blocks of at most `size` that each touch few chunks."""
         order = np.concatenate([self.rows[:0], *(chunk.places for chunk in self.contents.chunk_reads(self.rows))])
-        return (self.take(order[start : start + size]) for start in range(0, len(order), size))
+        return [order[start : start + size] for start in range(0, len(order), size)]
 
     def in_groups(self, groups: list[str]) -> np.ndarray:
         """For each row, whether its example is in one of the groups."""

@@ -7,16 +7,22 @@ module there is only one sequence of rows, the same however the work was divided
 import json
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from actcache.runtime.folders import Folder
+from actcache.store.bundle import read_readout, read_tokenizer
 from actcache.store.header import Header, damaged
 from actcache.store.manifest import Manifest
 from actcache.store.parts import EXAMPLE_SCHEMA, EXAMPLES, PARTS, TOKEN_SCHEMA, TOKENS, Part, committed_parts
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+    from actcache.store.readout import Readout
 
 
 class ChunkRead(NamedTuple):
@@ -51,6 +57,14 @@ class Contents:
         shifts = (np.cumsum(sizes) - sizes)[found] - (np.cumsum(counts) - counts)
         self.rows = int(counts.sum())
         self._counts, self._shifts = counts, shifts
+
+    @cached_property
+    def readout(self) -> "Readout":
+        return read_readout(self.folder, self.header.readout)
+
+    @cached_property
+    def tokenizer(self) -> "Tokenizer":
+        return read_tokenizer(self.folder, self.header.tokenizer)
 
     @cached_property
     def example_of_row(self) -> np.ndarray:

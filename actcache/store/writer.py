@@ -49,12 +49,12 @@ def clear(folder: Folder) -> None:
         folder.remove(name)
 
 
-def begin(folder: Folder, header: Header, manifest: Manifest, readout: "Readout", tokenizer: str) -> None:
+def begin(folder: Folder, header: Header, manifest: Manifest, readout: "Readout | None", tokenizer: str) -> None:
     """Create the cache, or restore whatever an interrupted creation or a repair has left out."""
     header.create(folder)
     manifest.write(folder)
     write_group(folder / PARTS, {})
-    if not folder.has(READOUT_FILE):
+    if readout and not folder.has(READOUT_FILE):
         folder.write(READOUT_FILE, readout.to_bytes())
     if not folder.has(TOKENIZER_FILE):
         folder.write(TOKENIZER_FILE, tokenizer.encode())

@@ -127,12 +127,15 @@ class Encoder:
             raise ActcacheError(f"cannot reproduce the tokens of {type(self.processor).__name__} for its images")
         return visuals
 
-    def encode(self, example: Example, visuals: Visuals | None, prefill: str = "") -> Prompt:
+    def encode(self, example: Example, visuals: Visuals | None, prefill: str = "", window: int | None = None) -> Prompt:
         escape = self.tokenizer.escape
         turns = [Turn(speaker, [part and escape(part) for part in parts]) for speaker, parts in example.turns]
         if prefill and turns[-1].speaker == "assistant":
             raise ActcacheError("its last message is the assistant's, which leaves no reply for --prefill to open")
         ids, roles, text, starts, ends = self._tokenize(turns, example.raw, visuals, escape(prefill))
+        if example.passage:
+            kept = _ending(roles, min(filter(None, (window, self.max_tokens, len(ids)))))
+            ids, roles = ids[kept], roles[kept]
         answers = telling = None
         if example.choices:
             lead, answers = find_answers(example.choices, text, ids[-1], self.tokenizer)
@@ -192,6 +195,12 @@ class Encoder:
             roles[np.isin(ids, self.delimiter_ids)] = DELIMITER
             roles[ids == self.image_id] = IMAGE
         return Tokens(ids, roles, text + prefill, starts, ends)
+
+
+def _ending(roles: np.ndarray, limit: int) -> np.ndarray:
+    """Of a passage's positions: any BOS, then as much of its end as fits, and no EOS."""
+    own = np.flatnonzero(roles == USER)
+    return np.concatenate([np.arange(own[0]), own[-max(limit - own[0], 1) :]])
 
 
 def _expand(text: str, spans: list[Span], placeholder: str, expansions: list[str]) -> tuple[str, list[Span]]:

@@ -52,6 +52,13 @@ def extract(model: "Model | Location", data: Data, out: Location, **options: Any
         return fill(job, folder, None if job.settings.overwrite else stored)
 
 
+def capture(model: "Model", data: Data, **options: Any) -> "Cache":
+    with _job(model, data, options) as job:
+        from actcache.tracing.filling import fill
+
+        return fill(job, Folder.in_memory("the capture"), None, bundled=False)
+
+
 def preview(model: "Model | Location", data: Data, **options: Any) -> "Preview":
     """What `extract` would store, without loading weights or writing anything."""
     with _job(model, data, options) as job:
@@ -66,7 +73,7 @@ def _job(model: "Model | Location", data: Data, options: dict[str, Any]) -> Iter
     settings = ExtractSettings(**options)
     checkpoint = _checkpoint_loader(model, loading)
     keys = [column.strip().lower() for name, column in settings.columns.items() if name in CONTENT]
-    source = open_source(data, keys or CONTENT, subset=settings.subset, split=settings.split)
+    source = open_source(data, keys or [*CONTENT, "t"], subset=settings.subset, split=settings.split)
 
     def cut(text: str) -> list[str]:
         encoder = checkpoint().encoder
@@ -84,7 +91,13 @@ def _job(model: "Model | Location", data: Data, options: dict[str, Any]) -> Iter
                 f"pass --column image={column}, or --column image= to trace the text alone"
             )
         final = checkpoint().layers
-        stages = sorted({*choose_stages(settings.stages, range(final + 1), checkpoint().name), final})
+        stages = choose_stages(settings.stages, range(final + 1), checkpoint().name)
+        if not index.passages:
+            stages = sorted({*stages, final})
+        elif settings.prefill or settings.positions not in (ExtractSettings.positions, "last"):
+            raise ActcacheError("a passage is read at its own last token, so it takes no --prefill or --positions")
+        else:
+            settings = replace(settings, positions="last")
         yield Job(index, checkpoint(), None if isinstance(model, str | os.PathLike) else model, stages, settings)
 
 

@@ -33,7 +33,8 @@ LIBRARIES = ("torch", "transformers", "nnsight", "tokenizers", "zarr")
 AMPLE = 4
 
 
-def fill(job: Job, folder: Folder, stored: Header | None) -> Cache:
+def fill(job: Job, folder: Folder, stored: Header | None, bundled: bool = True) -> Cache:
+    """Unless `bundled`, the cache borrows the model's readout and keeps no copy of it."""
     index, checkpoint, tokenizer = job.index, job.checkpoint, job.checkpoint.encoder.tokenizer.json
     settings, tokenizer_digest = _settings(job), digest(tokenizer.encode())
     if stored:
@@ -55,13 +56,15 @@ def fill(job: Job, folder: Folder, stored: Header | None) -> Cache:
     if job.settings.overwrite:
         clear(folder)
     manifest = Manifest.of(index.manifest())
-    begin(folder, header, manifest, model.readout, tokenizer)
+    begin(folder, header, manifest, model.readout if bundled else None, tokenizer)
     # A model on the CPU has every core, and a thread that takes one away stalls the others at each operation.
     _trace(job, model, Writer(folder, header, job.settings.compress, overlap=model.device.type != "cpu"))
     if not Manifest.read(folder).records["digest"].equals(manifest.records["digest"]):
         raise ActcacheError(f"another run has since begun to extract other data into {folder}; let it finish")
     Manifest.of(index.manifest())._replace(finished=True).write(folder)
     cache = Cache(Contents(folder))
+    if not bundled:
+        cache.contents.readout = model.readout
     if skipped := cache.skipped:
         notify(f"skipped {len(skipped):,} bad records, listed by `actcache info`; the first is {skipped[0]}")
     if not len(cache):
@@ -78,6 +81,7 @@ def _settings(job: Job) -> dict[str, Any]:
         "processor": encoder.options,
         "image processor": encoder.image_settings,
         "chat template": encoder.chat.template,
+        "passages": job.index.passages and {"window": job.settings.window},
     }
     return json.loads(json.dumps(settings, default=str))
 

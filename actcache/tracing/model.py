@@ -13,12 +13,15 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from actcache.data.sources import Data
+from actcache.store.cache import Cache
 from actcache.store.chunks import STORED_AS
 from actcache.store.header import ModelIdentity
 from actcache.store.tensors import to_tensor
 from actcache.tracing.anatomy import find_anatomy, prove_readout, weights_digest
 from actcache.tracing.checkpoint import Checkpoint
 from actcache.tracing.encoder import Prompt, Visuals
+from actcache.tracing.extract import capture
 from actcache.tracing.settings import ModelSettings
 
 PROBE = "The capital of France is Paris, and 2 + 2 ="
@@ -61,6 +64,10 @@ class Model:
     def identity(self) -> ModelIdentity:
         source = self.checkpoint
         return ModelIdentity(source.name, source.revision, self._weights, source.layers, source.width)
+
+    def capture(self, records: Data, **options: Any) -> Cache:
+        """A cache in memory, which any lens reads. The options are those of `actcache.extract`."""
+        return capture(self, [records] if isinstance(records, dict) else records, **options)
 
     def read_stages(
         self, inputs: dict[str, Any], stages: Sequence[int], rows: Int[Tensor, "rows"], *, whole: bool

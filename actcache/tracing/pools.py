@@ -43,7 +43,7 @@ def encode_pool(examples: list[Example], encoder: Encoder, settings: ExtractSett
         for example in sharing:
             try:
                 visuals = visuals or encoder.look(example)
-                prompt = encoder.encode(example, visuals, settings.prefill)
+                prompt = encoder.encode(example, visuals, settings.prefill, settings.window)
                 if not len(prompt.positions(settings.positions)):
                     raise ActcacheError(f"--positions {settings.positions} keeps none of its tokens")
                 pool.prompts.append(prompt)

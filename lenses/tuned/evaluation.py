@@ -69,7 +69,7 @@ def _score(lens: TunedLens, cache: Cache, stages: list[int], vocabulary: Vocabul
     sums = np.zeros((len(SUBSETS), len(stages), len(PREFIXES), len(METRICS)))
     counts = np.zeros((len(SUBSETS), len(METRICS)))
     with progress("eval", len(cache) * len(stages), "states") as advance:
-        for block in cache.blocks(BLOCK_BYTES // (4 * cache.header.model.width)):
+        for block in map(cache.take, cache.blocks(BLOCK_BYTES // (4 * cache.header.model.width))):
             final = readout.standardise(block.states(cache.final_stage).to(device))
             teacher = Teacher.of(final, vocabulary, report=True)
             roles, last = (block.tokens[name].to_numpy() for name in ("role", "last"))

@@ -43,6 +43,7 @@ def fit_tuned(
     ]
     if not stages:
         raise ActcacheError(f"stage {cache.final_stage} is the final one and needs no lens; fit an earlier stage")
+    cache.require_stage(cache.final_stage)
     if out is not None:
         require_room(Folder.at(out), overwrite)
     cache.mention_if_unfinished()

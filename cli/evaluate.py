@@ -1,4 +1,4 @@
-"""`actcache fit` and `actcache eval`: make a lens, and score it."""
+"""`actcache eval`: score a lens."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -7,45 +7,11 @@ import click
 import actcache
 from actcache.cli import options
 from actcache.cli.tables import print_table
-from actcache.lenses.settings import FORMATS, RECIPES, FitSettings
-from actcache.runtime.stages import format_stages
 
 if TYPE_CHECKING:
+    from actcache.lenses.template.diagnostic import Diagnostic
     from actcache.lenses.tuned.behavior import Behavior
-
-
-@click.group()
-def fit() -> None:
-    """Fit a lens from a cache.
-
-    Example: actcache fit tuned runs/cache -o runs/lens
-    """
-
-
-@fit.command()
-@click.argument("cache")
-@options.output("the lens", "LENS")
-@click.option("--recipe", type=click.Choice(RECIPES), default=FitSettings.recipe, help="sgd is the published one.")
-@options.stages
-@options.where
-@click.option("--steps", type=int, help="[default: the recipe's]")
-@click.option("--tokens-per-step", type=int, help="[default: the recipe's]")
-@click.option("--seed", type=int, default=FitSettings.seed, help="Decides the split and the batches.")
-@click.option("--all-positions", is_flag=True, help="Train on multiple-choice labels and answer positions too.")
-@options.wandb
-@options.device
-@options.overwrite
-def tuned(cache: str, out: str, where: dict[str, list[str]], **settings: Any) -> None:
-    """Fit a tuned lens: one affine translator per stage.
-
-    A tenth of the groups validates the fit, and another tenth is kept for `actcache eval`.
-
-    Example: actcache fit tuned runs/cache -o runs/lens
-    """
-    lens = actcache.lenses.fit_tuned(options.selected(cache, where), out, **settings)
-    click.echo(f"Wrote {out}: stages {format_stages(lens.stages)}, fitted on {lens.fit['train_tokens']:,} tokens")
-    if held_back := lens.fit["tokens_held_back"]:
-        click.echo(f"The multiple-choice position rule kept {held_back:,} tokens out of the fit")
+    from actcache.lenses.tuned.evaluation import Evaluation
 
 
 @click.command("eval")
@@ -65,28 +31,34 @@ def evaluate(lens: str, cache: str, out: str, where: dict[str, list[str]], **set
     """
     result = actcache.lenses.evaluate(lens, options.selected(cache, where), out, **settings)
     left_out = f", leaving out {result.groups_left_out:,} that the lens has seen" if result.groups_left_out else ""
-    click.echo(f"{result.tokens:,} tokens of {result.groups:,} groups{left_out}. KL is in nats.")
+    (_print_words if hasattr(result, "fixtures") else _print_tokens)(result, f"{result.groups:,} groups{left_out}")
+    click.echo(f"Wrote {out}/metrics.json, with its figures")
+
+
+def _print_words(result: "Diagnostic", groups: str) -> None:
+    click.echo(f"The next of {result.vocabulary:,} words, at {result.passages:,} positions of {groups}.")
+    layout = "{top1:.1%} {top10:.1%} {mrr:.3f} {unwhitened_top10:.1%} {logit_lens_top10:.1%}"
+    header = "top-1", "top-10", "MRR", "unwhitened top-10", "logit lens top-10"
+    print_table(
+        ["stage", *header], [("{stage} " + layout).format(**row).split() for row in result.stages], numeric=True
+    )
+    best = max(range(len(result.stages)), key=lambda at: result.stages[at]["top10"])
+    stage, lengths = result.stages[best]["stage"], result.by_token_count
+    click.echo(f"At stage {stage}, by the word's number of tokens:")
+    rows = [[length, *("{words} " + layout).format(**rows[best]).split()] for length, rows in lengths.items()]
+    print_table(["tokens", "words", *header], rows, numeric=True)
+    fixtures = [f"{row['word']!r} {row['share']:.0%}" for row in result.fixtures if row["stage"] == stage]
+    click.echo(f"Words in its top ten regardless of the input: {', '.join(fixtures[:10]) or 'none'}")
+
+
+def _print_tokens(result: "Evaluation", groups: str) -> None:
+    click.echo(f"{result.tokens:,} tokens of {groups}. KL is in nats.")
     _print_stages(result.stages)
     if not result.causal and result.last_position:
         click.echo("Some of those positions see later tokens. The last position alone, which sees none:")
         _print_stages(result.last_position)
     if result.behavior:
         _print_behavior(result.behavior)
-    click.echo(f"Wrote {out}/metrics.json, with its figures")
-
-
-@click.command()
-@click.argument("lens")
-@click.option("--format", type=click.Choice(FORMATS), required=True)
-@options.output("the translators", "DIR")
-@options.overwrite
-def export(lens: str, out: str, **settings: Any) -> None:
-    """Write a tuned lens in another tool's format.
-
-    Example: actcache export runs/lens --format tuned-lens -o runs/exported
-    """
-    actcache.lenses.export(lens, out, **settings)
-    click.echo(f"Wrote {out}")
 
 
 def _print_behavior(behavior: "Behavior") -> None:

@@ -1,0 +1,95 @@
+"""Passages, as the lines `{"w": word, "s": its spelling there, "t": the text before it}`, and their two rules.
+
+A passage ends exactly where its word would come, and never says it: a model that has read the word would be
+copying, not predicting. And every word has about as many passages as every other.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from actcache.data.fields import lowered
+from actcache.data.sources import Data, open_source
+from actcache.runtime.errors import ActcacheError, RowError
+from actcache.runtime.folders import Folder
+from actcache.runtime.tables import json_lines
+from actcache.runtime.words import mentions, word_key
+
+MIN_WORDS = 6
+# Counts are balanced when the smallest is at least this share of the largest.
+BALANCE = 0.9
+Passages = Mapping[str, Mapping[str, str]]
+"""For each word, its passages, each with the word's spelling there."""
+
+
+class Written(NamedTuple):
+    words: int
+    passages: int
+    short: list[str]
+    """The words that were left out, for want of passages."""
+
+
+class Audit(NamedTuple):
+    words: int
+    passages: int
+    fewest: int
+    most: int
+    problems: list[str]
+    """A line for each kind of fault, with its count and its first place."""
+
+
+def usable(text: str, word: str) -> bool:
+    """Whether the text before a word makes a passage for it. The word must follow a space, as its token does."""
+    return text[-1:].isspace() and len(text.split()) >= MIN_WORDS and not mentions(text, word)
+
+
+def write_passages(out: Path, passages: Passages, words: Mapping[str, bool], per_word: int) -> Written:
+    """`words` says which are ceiling phrases. Those with too few passages are left out."""
+    kept = {word: list(passages.get(word, {}).items())[:per_word] for word in words}
+    short = [word for word, found in kept.items() if len(found) < BALANCE * per_word]
+    for word in short:
+        del kept[word]
+    if kept:
+        marks = {word: {"ceiling": True} if words[word] else {} for word in kept}
+        rows = ({"w": word, "s": s, "t": t} | marks[word] for word, found in kept.items() for t, s in found)
+        Folder.at(out.parent).write(out.name, json_lines(rows))
+    return Written(len(kept), sum(map(len, kept.values())), short)
+
+
+def check(passages: Data) -> Audit:
+    """Audit a file of passages against the rules."""
+    source, counts, seen = open_source(passages, ["t"]), Counter[str](), set[int]()
+    faults: dict[str, list[Any]] = {}
+    for place, record in source.records:
+        try:
+            word, spelling, text = _fields(record)
+        except ActcacheError as error:
+            raise RowError(place, str(error)) from None
+        counts[word] += 1
+        found = {
+            "say their own word": mentions(text, word),
+            "end in white space": text != text.rstrip(),
+            "have an `s` that does not spell `w`": word_key(spelling) != word,
+            "repeat an earlier passage": hash((word, text)) in seen,
+        }
+        seen.add(hash((word, text)))
+        for fault in filter(found.get, found):
+            faults.setdefault(fault, [0, place])[0] += 1
+    if not counts:
+        raise ActcacheError(f"{source.name} is empty")
+    problems = [f"{count:,} passages {fault}; the first is {place}" for fault, (count, place) in faults.items()]
+    (_, most), *_, (rarest, fewest) = counts.most_common(1) + counts.most_common()
+    if few := sum(count < BALANCE * most for count in counts.values()):
+        problems.append(f"counts are unbalanced: {few:,} words are well short of {most:,}; {rarest!r} has {fewest:,}")
+    return Audit(len(counts), counts.total(), fewest, most, problems)
+
+
+def _fields(record: Any) -> tuple[str, str, str]:
+    fields = lowered(record)
+    word, spelling, text = fields.get("w"), fields.get("s") or fields.get("w"), fields.get("t")
+    if not (
+        isinstance(word, str) and isinstance(spelling, str) and isinstance(text, str) and word.strip() and text.strip()
+    ):
+        raise ActcacheError("a passage needs a word `w` and a text `t`")
+    return word_key(word), spelling, text

@@ -1,0 +1,1 @@
+"""The template lens: whole words, read from any stage."""
