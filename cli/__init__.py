@@ -12,6 +12,8 @@ from actcache.cli.demo import demo
 from actcache.cli.evaluate import evaluate
 from actcache.cli.extract import extract
 from actcache.cli.fit import export, fit
+from actcache.cli.laya import laya
+from actcache.cli.show import show
 from actcache.cli.words import words
 from actcache.runtime.errors import ActcacheError
 
@@ -34,7 +36,7 @@ class Program(click.Group):
 
 @click.group(
     cls=Program,
-    commands=[demo, data, words, extract, info, verify, fit, evaluate, export],
+    commands=[demo, data, words, extract, info, verify, fit, evaluate, show, export, laya],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True},
 )
 @click.version_option(actcache.__version__)

@@ -1,6 +1,5 @@
 """`actcache extract`: trace a model into a cache."""
 
-import json
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -10,18 +9,10 @@ import actcache
 from actcache.cli import options
 from actcache.cli.tables import print_table
 from actcache.runtime.stages import format_stages
-from actcache.tracing.settings import DOCUMENT_WINDOW, DTYPES, POSITIONS, ExtractSettings, ModelSettings
+from actcache.tracing.settings import DOCUMENT_WINDOW, POSITIONS, ExtractSettings
 
 if TYPE_CHECKING:
     from actcache.tracing.sizing import Preview
-
-
-def _setting(text: str) -> Any:
-    """JSON where the text is JSON, with Python's spelling of its constants too."""
-    try:
-        return json.loads({"true": "true", "false": "false", "none": "null"}.get(text.lower(), text))
-    except json.JSONDecodeError:
-        return text
 
 
 @click.command()
@@ -30,14 +21,8 @@ def _setting(text: str) -> Any:
 @click.option("-o", "--out", metavar="CACHE", help="Where to write the cache.  [required unless --dry-run]")
 @click.option("--positions", type=click.Choice(POSITIONS), default=ExtractSettings.positions)
 @options.stages
-@click.option("--dtype", type=click.Choice(DTYPES), default=ModelSettings.dtype)
-@click.option(
-    "--processor",
-    multiple=True,
-    metavar="KEY=VALUE",
-    callback=options.pairs(_setting),
-    help="A setting of the image processor, as in do_image_splitting=false.",
-)
+@options.dtype
+@options.processor
 @click.option("--prefill", default=ExtractSettings.prefill, help="Text that opens the model's reply.")
 @click.option(
     "--column",
@@ -54,7 +39,7 @@ def _setting(text: str) -> Any:
     type=int,
     help=f"Cut raw texts into windows of this many tokens.  [default: {DOCUMENT_WINDOW} for plain-text files]",
 )
-@click.option("--revision", help="The model's branch, tag or commit.")
+@options.revision
 @options.device
 @click.option("--device-map", help="Spread a model over several GPUs: auto, balanced or sequential.")
 @click.option("--batch-tokens", type=int, help="The batch size, in tokens. Halved if memory runs out.")

@@ -1,11 +1,13 @@
 """Options that several commands share."""
 
+import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import actcache
+from actcache.tracing.settings import DTYPES, ModelSettings
 
 if TYPE_CHECKING:
     from actcache.store.cache import Cache
@@ -34,6 +36,23 @@ def selected(location: str, where: dict[str, list[str]]) -> "Cache":
     return actcache.open(location).select(**where)
 
 
+def _setting(text: str) -> Any:
+    """JSON where the text is JSON, with Python's spelling of its constants too."""
+    try:
+        return json.loads({"true": "true", "false": "false", "none": "null"}.get(text.lower(), text))
+    except json.JSONDecodeError:
+        return text
+
+
+processor = click.option(
+    "--processor",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=pairs(_setting),
+    help="A setting of the image processor, as in do_image_splitting=false.",
+)
+dtype = click.option("--dtype", type=click.Choice(DTYPES), default=ModelSettings.dtype)
+revision = click.option("--revision", help="The model's branch, tag or commit.")
 device = click.option("--device", help="cpu, cuda, cuda:1, ...  [default: the best one present]")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace finished work at the output.")
 wandb = click.option("--wandb", is_flag=True, help="Send the history to Weights & Biases, project $WANDB_PROJECT.")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from actcache.lenses.tuned.fitting import fit_tuned as fit_tuned
     from actcache.lenses.tuned.lens import TunedLens as TunedLens
     from actcache.lenses.tuned.lens import logit_lens as logit_lens
+    from actcache.lenses.viewer.grid import show as show
 
 __getattr__, __dir__ = lazy_exports(
     __name__,
@@ -25,6 +26,7 @@ __getattr__, __dir__ = lazy_exports(
         "fit_template": "template.fitting",
         "TemplateLens": "template.lens",
         "Moments": "template.moments",
+        "show": "viewer.grid",
         "export": "tuned.export",
         "fit_tuned": "tuned.fitting",
         "TunedLens": "tuned.lens",

@@ -170,6 +170,16 @@ def gemma3():
     return config, hf.Gemma3Processor(images, words, chat_template=chat, image_seq_length=4)
 
 
+def modernvbert():
+    _, processor = idefics3()
+    words = processor.tokenizer
+    words.add_special_tokens({"cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"})
+    ids = {"cls_token_id": words.cls_token_id, "sep_token_id": words.sep_token_id}
+    text = _without("num_key_value_heads") | ids | {"local_attention": 16}
+    shape = {"image_token_id": processor.image_token_id, "pixel_shuffle_factor": 2}
+    return hf.ModernVBertConfig(text_config=text, vision_config=VISION, **shape), processor
+
+
 def _chatting(config, bos=False):
     words = tokenizer(bos=bos)
     words.chat_template = template("", "<bos>" if bos else "")
@@ -203,10 +213,12 @@ REFUSED_FAMILIES = {
         tokenizer(),
     ),
 }
-FAMILIES = VISION_FAMILIES | TEXT_FAMILIES | UNLISTED_FAMILIES | REFUSED_FAMILIES
+FAMILIES = VISION_FAMILIES | TEXT_FAMILIES | UNLISTED_FAMILIES | REFUSED_FAMILIES | {"modernvbert": modernvbert}
 
 
 def auto_class(family):
+    if family == "modernvbert":
+        return hf.AutoModelForMaskedLM
     return hf.AutoModelForImageTextToText if family in VISION_FAMILIES else hf.AutoModelForCausalLM
 
 

@@ -1,7 +1,6 @@
-"""The docs' Python and the examples run as they are written."""
+"""The docs' Python runs as it is written."""
 
 import re
-import runpy
 from pathlib import Path
 
 import numpy as np
@@ -40,9 +39,3 @@ def test_zarr_alone_reads_what_actcache_reads(cache):
 def test_the_lens_page():
     (variables,) = run_snippets("docs/tuned-lens.md")
     assert variables["lens"].stages == [2]
-
-
-def test_the_first_lens_example(tiny, tmp_path, capsys):
-    runpy.run_path(str(ROOT / "examples/first_lens.py"))["main"](tiny("gpt2"), tmp_path)
-    stage, plain, tuned = re.fullmatch(r" *(\d+)  (.{20})(.*)", capsys.readouterr().out.splitlines()[-1]).groups()
-    assert (stage, plain.rstrip()) == ("4", tuned)

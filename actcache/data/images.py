@@ -33,11 +33,15 @@ class ImageFinder:
             value = value.get("bytes") or value.get("path")
         if isinstance(value, str | Path):
             return self._from_path(str(value))
+        if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] in ((), (3,), (4,)):
+            value = Image.fromarray(value)
         if isinstance(value, Image.Image):
             with _decoding("the embedded image"):
                 value = _encode(to_rgb(value), "PNG", compress_level=1)
         if not isinstance(value, bytes):
-            raise ActcacheError(f"an image must be a path, bytes or a PIL image, not {type(value).__name__}")
+            raise ActcacheError(
+                f"an image must be a path, bytes, a PIL image or a uint8 array, not {type(value).__name__}"
+            )
         name = _identify(value, "the embedded image")
         path = self.scratch / name
         if not path.exists():

@@ -1,5 +1,7 @@
 """The errors that a user can act on. Each message is one line: the cause, then the remedy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -28,6 +30,15 @@ class DamageError(ActcacheError):
 
     def __str__(self) -> str:
         return "; ".join(self.args)
+
+
+@contextmanager
+def blaming(source: str) -> Iterator[None]:
+    """Name the record that an error within is about."""
+    try:
+        yield
+    except ActcacheError as error:
+        raise RowError(source, str(error)) from None
 
 
 def first_line(error: BaseException) -> str:

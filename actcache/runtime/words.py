@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from typing import Any
 
 WORD = re.compile(r"(?<!\w)[^\W\d_]++(?:['\u2019][^\W\d_]++)*+(?!\w)")
 
@@ -18,3 +19,11 @@ def mentions(text: str, key: str) -> bool:
         if not (text[at - 1].isalnum() or text[at + len(key)].isalnum()):
             return True
     return False
+
+
+def increments(tokenizer: Any, ids: list[int]) -> list[str]:
+    """The text that each token adds. Decoded alone, one may lose its space or be half a character."""
+    from tokenizers.decoders import DecodeStream
+
+    stream = DecodeStream(skip_special_tokens=False)
+    return [stream.step(tokenizer, token) or "" for token in ids]

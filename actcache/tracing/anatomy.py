@@ -30,7 +30,7 @@ def find_anatomy(module: Any, layers: int) -> Anatomy:
     paths = {child: path for path, child in module.named_modules()}
     stacks = [child for child in decoder.children() if isinstance(child, nn.ModuleList) and len(child) == layers]
     norms = [child for child in decoder.children() if "norm" in type(child).__name__.lower()]
-    if len(stacks) != 1 or not norms or not paths[decoder]:
+    if len(stacks) != 1 or not norms:
         raise unsupported(module, f"its decoder is not one list of {layers} layers and a final norm")
     return Anatomy(paths[decoder], paths[stacks[0]], paths[norms[-1]])
 

@@ -21,8 +21,11 @@ INCIDENTAL = ("transformers_version", "dtype", "torch_dtype", "_name_or_path")
 
 
 class Checkpoint:
-    def __init__(self, name: str, settings: ModelSettings) -> None:
-        self.name, self.settings = name, settings
+    def __init__(
+        self, name: str, settings: ModelSettings, *, bare: bool = False, processor_from: str | None = None
+    ) -> None:
+        """A `bare` model ends at its final norm."""
+        self.name, self.settings, self.bare = name, settings, bare
         if settings.device and settings.device_map:
             raise ActcacheError("give either a device or a device map, not both")
         self.device = choose_device(settings.device)
@@ -35,38 +38,44 @@ class Checkpoint:
         with self._loading():
             self.config = transformers.AutoConfig.from_pretrained(name, **self._source)
             config_file = Path(cached_file(name, "config.json", revision=self._source["revision"]))
-            self.sees_images = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            self.masked: bool = bare and self.config.model_type == "modernvbert"
+            self.sees_images = self.masked or type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
             is_language_model = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             if self.config.is_encoder_decoder or not (self.sees_images or is_language_model):
                 raise ActcacheError(f"{name} is a {self.config.model_type}, not a decoder-only language model")
-            self.encoder = Encoder(self._load_processor(), self.config, settings.processor)
+            self.encoder = Encoder(self._load_processor(processor_from), self.config, settings.processor)
         self.revision = None if local else config_file.parent.name  # The Hub's cache names a folder by commit.
         self.config_digest = digest_json(json.loads(config_file.read_bytes(), object_hook=_essentials))
         self.text_config = self.config.get_text_config()
         self.layers: int = self.text_config.num_hidden_layers
         self.width: int = self.text_config.hidden_size
 
-    def load_weights(self) -> Any:
+    def load_weights(self, weights: dict[str, torch.Tensor] | None = None) -> Any:
+        """From the checkpoint's own files, unless they are given."""
         auto = transformers.AutoModelForImageTextToText if self.sees_images else transformers.AutoModelForCausalLM
-        with self._loading(), _without_progress_bars():
+        with self._loading(), _quietly():
+            auto = transformers.MODEL_MAPPING[type(self.config)] if self.bare else auto
             module, report = auto.from_pretrained(
-                self.name,
+                self.name if weights is None else None,
+                **({} if weights is None else {"config": self.config, "state_dict": weights}),
                 dtype=getattr(torch, self.dtype),
                 device_map=self.settings.device_map or self.device,
                 output_loading_info=True,
-                **self._source,
+                revision=self._source["revision"],
+                **({} if self.bare else {"trust_remote_code": False}),
             )
         # transformers would fill these with random numbers and carry on.
         if missing := sorted(report["missing_keys"]):
             raise ActcacheError(f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}")
+        if weights and (extra := sorted(report["unexpected_keys"])):
+            raise ActcacheError(f"the checkpoint has {len(extra)} weights that its config does not, such as {extra[0]}")
         if any(parameter.is_meta for parameter in module.parameters()):
             raise ActcacheError(f"{self.name} does not fit on the devices of its map, and offloading is not supported")
         return module.eval().requires_grad_(False)
 
-    def _load_processor(self) -> Any:
-        if self.sees_images:
-            return transformers.AutoProcessor.from_pretrained(self.name, **self._source)
-        return transformers.AutoTokenizer.from_pretrained(self.name, **self._source)
+    def _load_processor(self, elsewhere: str | None) -> Any:
+        auto = transformers.AutoProcessor if self.sees_images else transformers.AutoTokenizer
+        return auto.from_pretrained(elsewhere or self.name, **self._source)
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
@@ -82,13 +91,15 @@ class Checkpoint:
 
 
 @contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    """transformers draws its bar even into a log file, and in front of a one-line error."""
-    shown = transformers.logging.is_progress_bar_enabled()
+def _quietly() -> Iterator[None]:
+    """transformers draws its bar even into a log file, and in front of a one-line error. We judge its report."""
+    shown, verbosity = transformers.logging.is_progress_bar_enabled(), transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         yield
     finally:
+        transformers.logging.set_verbosity(verbosity)
         if shown:
             transformers.logging.enable_progress_bar()
 

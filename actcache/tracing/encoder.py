@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from actcache.data.examples import Example, Turn
-from actcache.data.images import load_image, thumbnail
+from actcache.data.images import ImageFile, load_image, thumbnail
 from actcache.runtime.errors import ActcacheError
 from actcache.store.header import ROLES
 from actcache.tracing.answers import Answers, find_answers, near_labels
-from actcache.tracing.chat import Chat, Span
+from actcache.tracing.chat import STAND_IN, Chat, Span
 from actcache.tracing.tokenizer import SafeTokenizer
 
 IMAGE, DELIMITER, TEMPLATE, USER, ASSISTANT = range(len(ROLES))
@@ -106,26 +106,40 @@ class Encoder:
     def image_settings(self) -> dict[str, Any]:
         return self.processor.image_processor.to_dict() | self.options if self.chat.multimodal else {}
 
-    def look(self, example: Example) -> Visuals | None:
-        """Process the example's images, for it and for all that have the same `image_key`."""
-        if not example.images:
+    def look(self, files: list[ImageFile]) -> Visuals | None:
+        """Process a set of images, for all the prompts that have it."""
+        if not files:
             return None
         if not self.chat.multimodal:
             raise ActcacheError("it has an image, and the model reads only text")
-        images = [load_image(file) for file in example.images]
-        probe = [Turn("user", [*[None] * len(images), "What is this?"])]
-        text = self.chat.for_processor(probe)
-        outputs = self._process(text, images)
-        ids = np.array(outputs.pop("input_ids")[0])
-        expansions = [image["replacement"] for image in outputs.pop("text_replacement_offsets", [[]])[0]]
+        images = [load_image(file) for file in files]
+        probe, outputs = _probe(len(images)), self._process([images])
+        ids = np.array(outputs["input_ids"][0])
+        expansions = [image["replacement"] for image in outputs.get("text_replacement_offsets", [[]])[0]]
         typed = {name: np.unique(ids[np.array(outputs[name][0]) == 1]) for name in TOKEN_TYPES if name in outputs}
-        unused = ("attention_mask", "labels", *TOKEN_TYPES)
-        tensors = {name: torch.as_tensor(value) for name, value in outputs.items() if name not in unused}
-        pictures = {file.digest: thumbnail(image) for file, image in zip(example.images, images, strict=True)}
-        visuals = Visuals(images, pictures, expansions, tensors, typed)
+        pictures = {file.digest: thumbnail(image) for file, image in zip(files, images, strict=True)}
+        visuals = Visuals(images, pictures, expansions, _pixels(outputs), typed)
         if len(expansions) != len(images) or not np.array_equal(self._tokenize(probe, False, visuals).ids, ids):
             raise ActcacheError(f"cannot reproduce the tokens of {type(self.processor).__name__} for its images")
         return visuals
+
+    def pixels(self, sets: list[Visuals]) -> dict[str, Tensor]:
+        """Of several prompts' images, as one batch. Each family pads and stacks them in its own way."""
+        return _pixels(self._process([visuals.images for visuals in sets]))
+
+    def frame(self, expansions: list[str]) -> tuple[list[int], str]:
+        """Around a user's text: the ids before it, with these images, and the text from there to the reply."""
+        turns = [Turn("user", [*[None] * len(expansions), STAND_IN])]
+        text = self.chat.for_processor(turns) if self.chat.template else STAND_IN
+        text = _expand(text, [], self.processor.image_token, expansions)[0] if expansions else text
+        opening, _, closing = text.partition(STAND_IN)
+        return self.tokenizer.encode(opening.rstrip(" "), self._needs_special_tokens(text, raw=False)).ids, closing
+
+    def wrap(self, ids: np.ndarray, visuals: Visuals) -> Prompt:
+        """Ids that were laid out elsewhere, as a prompt of no example."""
+        types = {name: np.isin(ids, typed).astype(np.int64) for name, typed in visuals.typed_ids.items()}
+        nothing = Example("", "", "", [], False, [], {}, [])
+        return Prompt(nothing, ids, np.where(ids == self.image_id, IMAGE, TEMPLATE), types, visuals)
 
     def encode(self, example: Example, visuals: Visuals | None, prefill: str = "", window: int | None = None) -> Prompt:
         escape = self.tokenizer.escape
@@ -151,16 +165,17 @@ class Encoder:
         types = {name: row.astype(np.int64) for name, row in types.items()}
         return Prompt(example, ids, roles, types, visuals, answers, telling)
 
-    def _process(self, text: str, images: list[Any]) -> dict[str, Any]:
+    def _process(self, sets: list[list[Any]]) -> dict[str, Any]:
+        texts = [self.chat.for_processor(_probe(len(images))) for images in sets]
         try:
             with warnings.catch_warnings(action="ignore", category=FutureWarning):
                 outputs = self.processor(
-                    text=[text],
-                    images=[images],
-                    add_special_tokens=self._needs_special_tokens(text, raw=False),
+                    text=texts,
+                    images=sets,
+                    add_special_tokens=self._needs_special_tokens(texts[0], raw=False),
                     return_text_replacement_offsets=True,
                     images_kwargs=self.options | {"return_tensors": "pt"},
-                    text_kwargs={"return_tensors": None},
+                    text_kwargs={"return_tensors": None, "padding": len(sets) > 1},
                 )
         except Exception as error:  # Its validation raises classes from several libraries.
             raise ActcacheError(f"the model's processor refuses it: {' '.join(str(error).split()):.300}") from None
@@ -195,6 +210,15 @@ class Encoder:
             roles[np.isin(ids, self.delimiter_ids)] = DELIMITER
             roles[ids == self.image_id] = IMAGE
         return Tokens(ids, roles, text + prefill, starts, ends)
+
+
+def _probe(images: int) -> list[Turn]:
+    return [Turn("user", [*[None] * images, "What is this?"])]
+
+
+def _pixels(outputs: dict[str, Any]) -> dict[str, Tensor]:
+    textual = ("input_ids", "attention_mask", "labels", "text_replacement_offsets", *TOKEN_TYPES)
+    return {name: torch.as_tensor(value) for name, value in outputs.items() if name not in textual}
 
 
 def _ending(roles: np.ndarray, limit: int) -> np.ndarray:

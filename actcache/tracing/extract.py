@@ -7,7 +7,7 @@ This module imports torch and transformers late for the same reason.
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder, Location
 from actcache.runtime.stages import choose_stages
 from actcache.store.writer import stored_header
-from actcache.tracing.settings import DOCUMENT_WINDOW, ExtractSettings, ModelSettings
+from actcache.tracing.settings import DOCUMENT_WINDOW, ExtractSettings, ModelSettings, take_options
 
 if TYPE_CHECKING:
     from actcache.store.cache import Cache
@@ -69,7 +69,7 @@ def preview(model: "Model | Location", data: Data, **options: Any) -> "Preview":
 
 @contextmanager
 def _job(model: "Model | Location", data: Data, options: dict[str, Any]) -> Iterator[Job]:
-    loading = {field.name: options.pop(field.name) for field in fields(ModelSettings) if field.name in options}
+    loading = take_options(options, ModelSettings)
     settings = ExtractSettings(**options)
     checkpoint = _checkpoint_loader(model, loading)
     keys = [column.strip().lower() for name, column in settings.columns.items() if name in CONTENT]

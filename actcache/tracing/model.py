@@ -1,34 +1,28 @@
-"""A loaded model under nnsight: the one place where traces are opened."""
+"""A language or vision-language model, with its proved readout, to trace and to intervene on."""
 
-import inspect
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-import nnsight
-import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from actcache.data.sources import Data
+from actcache.runtime.errors import ActcacheError
 from actcache.store.cache import Cache
-from actcache.store.chunks import STORED_AS
 from actcache.store.header import ModelIdentity
-from actcache.store.tensors import to_tensor
-from actcache.tracing.anatomy import find_anatomy, prove_readout, weights_digest
+from actcache.tracing.anatomy import prove_readout
+from actcache.tracing.backbone import Backbone
+from actcache.tracing.batch import Batch, encode_batch
 from actcache.tracing.checkpoint import Checkpoint
-from actcache.tracing.encoder import Prompt, Visuals
 from actcache.tracing.extract import capture
 from actcache.tracing.settings import ModelSettings
+from actcache.tracing.sites import Sites, find_updates
 
 PROBE = "The capital of France is Paris, and 2 + 2 ="
-
-
-class _Finished(Exception):
-    """Ends a trace early. `tracer.stop()` would keep its tensors alive until the cycle collector ran."""
+Records = Iterable[Any]
+"""A record or a text, or several."""
 
 
 def load_model(name: str | os.PathLike[str], **settings: Any) -> "Model":
@@ -36,97 +30,87 @@ def load_model(name: str | os.PathLike[str], **settings: Any) -> "Model":
     return Model(Checkpoint(os.fspath(name), ModelSettings(**settings)))
 
 
-class Model:
+def _several(records: Records) -> Records:
+    return [records] if isinstance(records, dict | str) else records
+
+
+class Model(Backbone):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
-        self.module = checkpoint.load_weights()
-        """The transformers model."""
-        self.envoy = nnsight.NNsight(self.module)
-        anatomy = find_anatomy(self.module, checkpoint.layers)
-        self.decoder, self.layers, self.norm = (self.envoy.get(path) for path in anatomy)
-        self.device: torch.device = self.module.get_input_embeddings().weight.device
+        super().__init__(checkpoint)
         self.verdicts: dict[Any, bool] = {}
         """For each shape of batch seen so far, whether the fast path equalled a plain forward pass."""
-        # Only the latest images' features are kept: some towers return every layer's states with them.
-        self._looking_at: Visuals | None = None
-        self._features: Any = None
-        ids = torch.tensor([checkpoint.encoder.tokenizer.encode(PROBE, add_special_tokens=True).ids[:16]])
+        self.batch: Batch | None = None
+        """The records of the latest `trace` or `generate`."""
+        self.stages = Sites("stage", [self.entrance(stage) for stage in range(checkpoint.layers + 1)], "input")
+        """Within a trace, each stage's states [records, tokens, d], to read or to assign."""
+        self._ids = ids = torch.tensor([checkpoint.encoder.tokenizer.encode(PROBE, add_special_tokens=True).ids[:16]])
         states, logits = self._probe(ids)
-        self.readout = prove_readout(self.module, self.module.get_submodule(anatomy.norm), states, logits)
+        self.readout = prove_readout(self.module, self.module.get_submodule(self.anatomy.norm), states, logits)
         altered, _ = self._probe(torch.cat([ids[:, :-1], ids[:, 1:2]], dim=1))
         self.causal = bool((altered - states)[1:-1].float().norm() <= 1e-4 * states[1:-1].float().norm())
         """Whether, in text alone, a later token leaves earlier states as they were."""
 
-    def __repr__(self) -> str:
-        return f"<Model {self.checkpoint.name}: {self.checkpoint.dtype} on {self.device}>"
-
     @property
     def identity(self) -> ModelIdentity:
         source = self.checkpoint
-        return ModelIdentity(source.name, source.revision, self._weights, source.layers, source.width)
+        return ModelIdentity(source.name, source.revision, self.digest, source.layers, source.width)
 
-    def capture(self, records: Data, **options: Any) -> Cache:
+    def capture(self, records: Records, **options: Any) -> Cache:
         """A cache in memory, which any lens reads. The options are those of `actcache.extract`."""
-        return capture(self, [records] if isinstance(records, dict) else records, **options)
+        return capture(self, _several(records), **options)
 
-    def read_stages(
-        self, inputs: dict[str, Any], stages: Sequence[int], rows: Int[Tensor, "rows"], *, whole: bool
-    ) -> Float[Tensor, "stages rows d"]:
-        """Trace the whole model, or its decoder alone, as far as the last of `stages`.
+    def trace(self, records: Records, *, prefill: str = "") -> Any:
+        """nnsight's `with` block around one forward pass. Records are padded on the left, so -1 is each one's end."""
+        return self.envoy.trace(**self._begin(records, prefill).inputs, use_cache=False)
 
-        `rows` index the batch's flattened positions; the other states never leave their device.
-        """
-        places = [self.layers[stage] if stage < len(self.layers) else self.norm for stage in stages]
-        shape = len(stages), len(rows), self.checkpoint.width
-        if self.device.type == "cpu":  # NumPy asks for huge pages, which torch does not.
-            states = to_tensor(np.empty(shape, STORED_AS[self.checkpoint.dtype]))
-        else:
-            states = torch.empty(shape, dtype=self.module.dtype, device=self.device)
-        rows = rows.to(self.device)
-        with suppress(_Finished), (self.envoy if whole else self.decoder).trace(**inputs, use_cache=False):
-            for slot, place in enumerate(places):
-                h = place.input
-                states[slot] = h.flatten(0, 1).index_select(0, rows.to(h.device))
-            raise _Finished
-        return states
+    def generate(self, records: Records, *, prefill: str = "", max_new_tokens: int = 20, **options: Any) -> Any:
+        """The same around transformers' `generate`, which is greedy unless the options say otherwise."""
+        inputs = {name: value for name, value in self._begin(records, prefill).inputs.items() if name != "position_ids"}
+        options = {"do_sample": False, "max_new_tokens": max_new_tokens} | options
+        return self.envoy.trace(fn=self.module.generate, **inputs, **options)
 
-    def decoder_inputs(self, prompt: Prompt, *, reuse: bool = True) -> dict[str, Any]:
-        """What the model hands its decoder for a prompt with images: embeddings, position ids and masks.
+    @property
+    def attention(self) -> Sites:
+        """Within a trace, what each layer's attention adds to the residual."""
+        return self._updates[0]
 
-        Asking the model is what gets M-RoPE, image blocks and prefix attention right on every family.
-        With `reuse`, the vision tower runs once for a run of prompts that hold the same `Visuals`.
-        """
-        inputs: dict[str, Any] = self.prepare(prompt)
-        if reuse and prompt.visuals:
-            if self._looking_at is not prompt.visuals:
-                tower = self.module.base_model.get_image_features
-                taken = {name: inputs[name] for name in inspect.signature(tower).parameters if name in inputs}
-                self._features, self._looking_at = tower(**taken, return_dict=True), prompt.visuals
-            inputs = {name: value for name, value in inputs.items() if not name.startswith("pixel_")}
-            inputs["mm_encoder_outputs"] = {"image": self._features}
-        handed = {}
-        with suppress(_Finished), self.envoy.trace(**inputs, use_cache=False):
-            handed.update(self.decoder.inputs[1])
-            raise _Finished
-        return handed
+    @property
+    def mlp(self) -> Sites:
+        """Within a trace, what each layer's MLP adds to the residual."""
+        return self._updates[1]
 
-    def prepare(self, prompt: Prompt) -> dict[str, Tensor]:
-        """The prompt's inputs on the model's device. Pixels are moved once for all that share them."""
-        if visuals := prompt.visuals:
-            visuals.tensors = {
-                name: value.to(self.device, self.module.dtype if value.is_floating_point() else value.dtype)
-                for name, value in visuals.tensors.items()
-            }
-        return prompt.inputs()
+    @property
+    def logits(self) -> Float[Tensor, "records tokens vocabulary"]:
+        """Within a trace, the model's output."""
+        return self.envoy.output.logits
+
+    def positions(self, *roles: str, text: str | None = None) -> Bool[Tensor, "records tokens"]:
+        """The latest records' tokens that have one of the roles, or "last"; or those that spell `text`."""
+        return self._latest().positions(roles, text).to(self.device)
+
+    def replies(self, ids: Tensor) -> list[str]:
+        """The text that `generate` added to each record."""
+        added = ids[:, self._latest().inputs["input_ids"].shape[1] :]
+        return [self.checkpoint.encoder.tokenizer.decode(row) for row in added.tolist()]
+
+    def _begin(self, records: Records, prefill: str) -> Batch:
+        self.batch = encode_batch(self, _several(records), prefill)
+        self._updates  # noqa: B018 - Proved by a trace of its own, which cannot run inside the user's.
+        return self.batch
+
+    def _latest(self) -> Batch:
+        if self.batch is None:
+            raise ActcacheError("there are no records yet; call model.trace(records) first")
+        return self.batch
+
+    @cached_property
+    def _updates(self) -> tuple[Sites, Sites]:
+        return find_updates(self, self.stages, self._ids)
 
     def _probe(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """The final states and the logits of a plain forward pass."""
         seen = []
         with torch.no_grad(), self.envoy.trace(input_ids=ids, attention_mask=torch.ones_like(ids)):
             seen.append(self.norm.input[0])
-            seen.append(self.envoy.output.logits[0])
+            seen.append(self.logits[0])
         return seen[0], seen[1]
-
-    @cached_property
-    def _weights(self) -> str:
-        return weights_digest(self.module)

@@ -75,12 +75,13 @@ def pack(trees: list[Tree], strands: list[Strand], windows: dict[str, int | None
     """The decoder's arguments. `like` gives the model's dtype and device."""
     height, width = len(trees), max(tree.size for tree in trees)
     members = [strands[member] for tree in trees for member in tree.members]
-    cells = torch.from_numpy(np.concatenate(flat_paths(trees)))
+    # A shared node is written once, or its gradient would count once for each prompt.
+    cells, firsts = map(torch.from_numpy, np.unique(np.concatenate(flat_paths(trees)), return_index=True))
     inputs: dict[str, Any] = {}
     for name in members[0].values:
         values = torch.cat([strand.values[name] for strand in members])
         grid = values.new_zeros(height * width, *values.shape[1:])
-        grid[cells.to(grid.device)] = values  # Prompts that share a node write the same value to it.
+        grid[cells.to(grid.device)] = values[firsts.to(grid.device)]
         inputs[name] = grid.unflatten(0, (height, width))
     if inputs["position_ids"].ndim == 3:
         inputs["position_ids"] = inputs["position_ids"].movedim(-1, 0)

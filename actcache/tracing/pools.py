@@ -42,7 +42,7 @@ def encode_pool(examples: list[Example], encoder: Encoder, settings: ExtractSett
         visuals = None
         for example in sharing:
             try:
-                visuals = visuals or encoder.look(example)
+                visuals = visuals or encoder.look(example.images)
                 prompt = encoder.encode(example, visuals, settings.prefill, settings.window)
                 if not len(prompt.positions(settings.positions)):
                     raise ActcacheError(f"--positions {settings.positions} keeps none of its tokens")

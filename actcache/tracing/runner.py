@@ -4,9 +4,10 @@ The first batch of every new shape is compared with a plain forward pass. A shap
 model cannot take, goes one prompt at a time from then on: speed never costs a wrong state.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,6 +54,8 @@ class Runner:
         self.windows = attention_windows(model.checkpoint.text_config)
         # Recurrent and chunked layers take no notice of a tree's mask.
         self.can_share = model.causal and self.windows.keys() <= {FULL, SLIDING}
+        # Only the latest images' features are kept: some towers return every layer's states with them.
+        self._features: Callable[[Any], Any] = lru_cache(1)(model.image_features)
 
     @torch.inference_mode()
     def run(self, prompts: list[Prompt]) -> Iterator[list[Traced]]:
@@ -100,7 +103,8 @@ class Runner:
         if not prompts[0].visuals:
             return [Strand.of_text(prompt) for prompt in prompts]
         try:
-            return [Strand.of_inputs(self.model.decoder_inputs(prompt), list(self.windows)) for prompt in prompts]
+            handed = (self.model.decoder_inputs(prompt, self._features(prompt.visuals)) for prompt in prompts)
+            return [Strand.of_inputs(inputs, list(self.windows)) for inputs in handed]
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # An unlisted family may fail here in any way, and still run plainly.
@@ -142,7 +146,7 @@ class Runner:
         positions, causal = prompt.positions(self.rule), np.arange(len(prompt)) == len(prompt) - 1
         if self.model.causal:
             with _blaming(prompt):
-                handed = self.model.decoder_inputs(prompt, reuse=False) if prompt.types else {}
+                handed = self.model.decoder_inputs(prompt) if prompt.types else {}
             causal = Strand({}, read_sights(handed.get("attention_mask"), list(self.windows))).causal(prompt)
         return Traced(prompt, positions, causal, self._plain_states(prompt, positions))
 

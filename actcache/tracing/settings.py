@@ -1,7 +1,7 @@
 """The options of `load_model` and `extract`. The command line shows these same defaults."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from actcache.data.fields import FIELDS
@@ -48,3 +48,8 @@ class ExtractSettings:
         require_positive(window=self.window, batch_tokens=self.batch_tokens)
         for name in self.columns:
             require_choice("the field of --column", name, FIELDS)
+
+
+def take_options(options: dict[str, Any], settings: Any) -> dict[str, Any]:
+    """Remove and return those that are fields of a class of settings."""
+    return {each.name: options.pop(each.name) for each in fields(settings) if each.name in options}

@@ -12,6 +12,7 @@ from typing import Any
 from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
 
 from actcache.runtime.errors import ActcacheError
+from actcache.runtime.words import increments
 
 BREAK = "\ufdd0"
 
@@ -49,6 +50,12 @@ class SafeTokenizer:
 
     def pieces(self, ids: list[int]) -> list[str]:
         return self._backend.decode_batch([[token] for token in ids], skip_special_tokens=False)
+
+    def increments(self, ids: list[int]) -> list[str]:
+        return increments(self._backend, ids)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._backend.decode(ids)
 
     def windows(self, text: str, size: int) -> list[str]:
         """Cut a text into pieces of at most `size` tokens, between words where possible. Nothing is dropped."""

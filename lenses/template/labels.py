@@ -6,11 +6,9 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 from actcache.runtime.progress import notify
-from actcache.runtime.words import WORD, mentions, word_key
+from actcache.runtime.words import WORD, increments, mentions, word_key
 from actcache.store.cache import Cache
 
 MIN_TOKENS_BEFORE = 6
@@ -67,7 +65,7 @@ def _running_text(cache: Cache) -> Iterator[tuple[int, str, str]]:
     for example in np.unique(contents.example_of_row[cache.rows]):  # Whole, even where the view has only a piece.
         first = starts[example]
         tokens = contents.tokens.slice(first, starts[example + 1] - first).to_pydict()
-        pieces = _pieces(cache.tokenizer, tokens["token_id"])
+        pieces = increments(cache.tokenizer, tokens["token_id"])
         text, ends = "".join(pieces), list(accumulate(map(len, pieces)))
         for at, end in enumerate(ends[:-1]):
             predicts = tokens["next_token_id"][at] is not None and tokens["role"][at + 1] in SPOKEN
@@ -76,10 +74,4 @@ def _running_text(cache: Cache) -> Iterator[tuple[int, str, str]]:
             if match and match.end() < len(text) and places[first + at] >= 0:
                 word = word_key(match[0])
                 if not mentions(text[:end], word):
-                    yield places[first + at], word, match[0]
-
-
-def _pieces(tokenizer: Tokenizer, ids: list[int]) -> list[str]:
-    """The text that each token adds. Decoded alone, one may lose its space or be half a character."""
-    stream = DecodeStream(skip_special_tokens=False)
-    return [stream.step(tokenizer, token) or "" for token in ids]
+                    yield int(places[first + at]), word, match[0]

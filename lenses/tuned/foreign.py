@@ -53,12 +53,11 @@ def unembed_hash(readout: Readout) -> str:
 
 def _assemble(name: str, reader: Reader, folder: Folder, cache: Cache) -> TunedLens:
     try:
-        translators = reader(folder, cache)
+        translators: dict[int, Any] = reader(folder, cache)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise ActcacheError(f"{folder} does not hold a {name} in a known layout: {error!r:.200}") from None
     model = cache.header.model
-    for stage, translator in translators.items():
-        weight, bias = translator or ()
+    for stage, (weight, bias) in translators.items():
         if stage >= model.layers or (*weight.shape, *bias.shape) != (model.width,) * 3:
             raise ActcacheError(
                 f"{folder} has a translator of shape {tuple(weight.shape)} for stage {stage}, "

@@ -30,9 +30,8 @@ def for_training(vocabulary: Vocabulary) -> Vocabulary:
 def agrees(device: torch.device, dtype: torch.dtype, fused: bool, softcap: float) -> bool:
     """Whether a way of computing the loss and its gradient gives what float32 in plain torch does."""
     generator = torch.Generator().manual_seed(0)
-    weight, bias, counts, z, final = (
-        torch.randn(shape, generator=generator).to(device) for shape in [(1000, 16), 1000, 1000, (2, 24, 16), (24, 16)]
-    )
+    shapes = [1000, 16], [1000], [1000], [2, 24, 16], [24, 16]
+    weight, bias, counts, z, final = (torch.randn(shape, generator=generator).to(device) for shape in shapes)
     plain = Vocabulary(weight, torch.ones(16, device=device), bias, softcap, (16, 384), log_counts=counts.abs())
     way = "the Triton kernels" if fused else f"{dtype} products"
     try:

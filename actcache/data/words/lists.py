@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from actcache.data.fields import lowered
 from actcache.data.sources import Data, open_source
 from actcache.data.words.settings import TOP_WORDS
-from actcache.runtime.errors import ActcacheError, RowError, first_line, require_package, require_positive
+from actcache.runtime.errors import ActcacheError, blaming, first_line, require_package, require_positive
 from actcache.runtime.folders import Folder, Location
 from actcache.runtime.tables import json_lines
 from actcache.runtime.words import WORD, word_key
@@ -37,10 +37,8 @@ def read_words(words: Data) -> dict[str, bool]:
         words = Path(words, VOCABULARY_FILE)
     source, found = open_source(words, COLUMNS), dict[str, bool]()
     for place, record in source.records:
-        try:
+        with blaming(place):
             found |= dict(_entries(record))
-        except ActcacheError as error:
-            raise RowError(place, str(error)) from None
     if not found:
         raise ActcacheError(f"{source.name} has no words")
     return found

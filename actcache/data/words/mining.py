@@ -11,7 +11,7 @@ from actcache.data.sources import Data, Source, open_source
 from actcache.data.words.lists import read_words
 from actcache.data.words.passages import MIN_WORDS, Written, usable, write_passages
 from actcache.data.words.settings import CONTEXT_WORDS, PER_WORD
-from actcache.runtime.errors import ActcacheError, RowError, require_positive
+from actcache.runtime.errors import ActcacheError, blaming, require_positive
 from actcache.runtime.folders import Folder, Location
 from actcache.runtime.progress import progress
 from actcache.runtime.words import word_key
@@ -77,10 +77,8 @@ def _spelling(word: str, text: str) -> str | None:
 def _documents(source: Source) -> Iterator[str]:
     with progress("mine", None, "documents") as advance:
         for place, record in source.records:
-            try:
+            with blaming(place):
                 if not isinstance(text := lowered(record).get("text"), str):
                     raise ActcacheError("it has no `text`")
-            except ActcacheError as error:
-                raise RowError(place, str(error)) from None
             yield text
             advance(1)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from actcache.data.fields import lowered
 from actcache.data.sources import Data, open_source
-from actcache.runtime.errors import ActcacheError, RowError
+from actcache.runtime.errors import ActcacheError, blaming
 from actcache.runtime.folders import Folder
 from actcache.runtime.tables import json_lines
 from actcache.runtime.words import mentions, word_key
@@ -62,10 +62,8 @@ def check(passages: Data) -> Audit:
     source, counts, seen = open_source(passages, ["t"]), Counter[str](), set[int]()
     faults: dict[str, list[Any]] = {}
     for place, record in source.records:
-        try:
+        with blaming(place):
             word, spelling, text = _fields(record)
-        except ActcacheError as error:
-            raise RowError(place, str(error)) from None
         counts[word] += 1
         found = {
             "say their own word": mentions(text, word),

@@ -1,0 +1,75 @@
+"""Fashion-MNIST as questions for a Laya head, and SmolVLM's zero-shot answers: python -m benchmarks.fashion DIR
+
+The images and their classes are Zalando Research's (Xiao et al., 2017), from Debian's `dataset-fashion-mnist`.
+"""
+
+import gzip
+import json
+import random
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+import actcache
+from benchmarks.harness import SMOLVLM
+
+SOURCE = Path("/usr/share/datasets/fashion-mnist")
+CLASSES = ["t-shirt", "trousers", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle boot"]
+CHOICE = {"type": "choice", "instructions": "What is this?", "criteria": CLASSES}
+SCORE = {"type": "score", "instructions": "How bright is it?", "criteria": ["dark", "grey", "bright"]}
+
+
+def write_split(folder, name, count):
+    """Three questions an image. Brightness is the mean of the item's own pixels, in thirds."""
+    pixels, labels = (
+        np.frombuffer(gzip.decompress((SOURCE / f"{name}-{kind}-ubyte.gz").read_bytes()), np.uint8, offset=offset)
+        for kind, offset in (("images-idx3", 16), ("labels-idx1", 8))
+    )
+    rng, records = random.Random(name), []
+    (folder / "images").mkdir(parents=True, exist_ok=True)
+    for number, (image, label) in enumerate(zip(pixels.reshape(-1, 28, 28), labels[:count].tolist(), strict=False)):
+        Image.fromarray(image).save(folder / (path := f"images/{name}-{number}.png"))
+        named = label if rng.random() < 0.5 else rng.choice([other for other in range(10) if other != label])
+        noul = {
+            "type": "noul",
+            "instructions": f"Is this a {CLASSES[named]}?",
+            "criteria": {"false": "no", "true": "yes"},
+        }
+        level = int(np.digitize(image[image > 10].mean(), [135, 175]))
+        asked = [(CHOICE, label), (SCORE, level), (noul, int(named == label))]
+        records += [{"image": path, "question": question, "label": answer} for question, answer in asked]
+    (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    return records[::3]
+
+
+def zero_shot(folder, records):
+    """At the model's own 512 pixels, in two wordings: by letter, and by the first token of the name."""
+    model = actcache.load_model(SMOLVLM, processor={"do_image_splitting": False})
+    letters = list("ABCDEFGHIJ")
+    listed = "\n".join(f"{letter}. {name}" for letter, name in zip(letters, CLASSES, strict=True))
+    wordings = {
+        "letter": (f"Question: What is this?\nChoices:\n{listed}\nAnswer with the letter.", letters),
+        "name": (f"What is this? Answer with one of: {', '.join(CLASSES)}.", [name.capitalize() for name in CLASSES]),
+    }
+    asked = [
+        {"image": folder / record["image"], "prompt": prompt, "wording": name, "label": record["label"]}
+        for record in records
+        for name, (prompt, _) in wordings.items()
+    ]
+    cache = model.capture(asked, positions="last", stages=[model.identity.layers], prefill=" Answer:")
+    for name, (_, answers) in wordings.items():
+        ids, view = [cache.tokenizer.encode(f" {answer}").ids[0] for answer in answers], cache.select(wording=name)
+        right = cache.readout(view.states(cache.final_stage))[:, ids].argmax(1) == torch.tensor(
+            view.examples["label"].to_pylist()
+        )
+        print(f"zero-shot by {name}: {right.float().mean():.1%} of {len(right)} test images")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    write_split(Path(sys.argv[1]), "train", 3000)
+    zero_shot(Path(sys.argv[1]), write_split(Path(sys.argv[1]), "t10k", 500)[:200])

@@ -1,0 +1,118 @@
+"""The Laya head beside its published design, on SmolVLM-256M at 512 pixels. Both sides have the same weights."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from PIL import Image
+from torch.nn.utils.rnn import pad_sequence
+
+import actcache
+from actcache.data.images import ImageFile
+from actcache.heads.questions import Question
+from actcache.heads.sequences import option_orders
+from actcache.heads.settings import TYPES
+from benchmarks.harness import SMOLVLM, compare, race
+
+BATCH = 8
+QUESTIONS = [
+    {
+        "type": "choice",
+        "instructions": "What colour is the largest shape?",
+        "criteria": ["red", "green", "blue", "pink"],
+    },
+    {"type": "score", "instructions": "How crowded is the scene?", "criteria": ["empty", "sparse", "busy", "full"]},
+    {"type": "noul", "instructions": "Is there a circle?"},
+]
+
+
+class Published:
+    """One whole row for each question and order, under the block mask, through stock encoder layers in float32."""
+
+    def __init__(self, head):
+        self.head, self.encoder = head, head.sequences.encoder
+        self.module = transformers.AutoModel.from_pretrained(SMOLVLM, dtype=head.backbone.module.dtype).to(
+            head.backbone.device
+        )
+        self.visuals = None
+
+    def features(self, paths):
+        pixels = self.encoder.processor.image_processor(
+            [[Image.open(path)] for path in paths], return_tensors="pt", **self.encoder.options
+        )
+        with torch.no_grad():
+            return self.module.get_image_features(pixels["pixel_values"].to(self.module.device)).pooler_output
+
+    def logits(self, asked, features):
+        network, device = self.head.network, self.module.device
+        rows = [self.head.sequences.lay_out(self.visuals, "", question).row(order) for question, order in asked]
+        ids = pad_sequence([torch.tensor(row.ids) for row in rows], True, 2).to(device)
+        at, ends, starts = (
+            torch.tensor(each, device=device)
+            for each in (range(ids.shape[1]), *zip(*(([len(row.ids)], [row.starts[0]]) for row in rows), strict=True))
+        )
+        sees = ((at[:, None] >= at) | ((at >= starts)[:, :, None] & (at >= starts)[:, None])) & (at < ends)[:, None]
+        mask = torch.zeros_like(sees, dtype=self.module.dtype).masked_fill(~sees, torch.finfo(self.module.dtype).min)
+        embedded = self.module.inputs_merger(ids, self.module.get_input_embeddings()(ids), torch.cat(features))
+        h = self.module.text_model(
+            inputs_embeds=embedded, attention_mask=mask[:, None], use_cache=False
+        ).last_hidden_state
+        h = h.float() + network.type_emb.weight[[TYPES.index(question.type) for question, _ in asked]][:, None]
+        for layer in network.layers:
+            h = layer(h, src_key_padding_mask=at >= ends)
+        return [network.scorer(states[row.markers])[:, 0] for states, row in zip(h, rows, strict=True)]
+
+
+def laya(scenes=20):
+    with tempfile.TemporaryDirectory() as folder:
+        actcache.data.make_shapes(folder, scenes)
+        paths = sorted(Path(folder, "images").iterdir())
+        records = [{"image": str(path), "question": question, "label": 1} for path in paths for question in QUESTIONS]
+        heads = []
+        (ours,) = race(1, lambda: heads.append(actcache.heads.train(SMOLVLM, records, epochs=3, batch=12)))
+        (head,), peer = heads, Published(heads[0])
+        peer.visuals = peer.encoder.look([ImageFile(str(paths[0]), "")])
+        peer.module.load_state_dict(head.backbone.module.state_dict())
+        _predict(head, peer, paths[0])
+        (theirs,) = race(1, lambda: _train(peer, paths, head.training.summary["steps"]))
+    compare("three last-n epochs, with loading and validation", ours, "the tower every step, its steps alone", theirs)
+
+
+def _predict(head, peer, path):
+    variants = [json.loads(json.dumps(each).replace("?", f" at spot {n}?")) for n in range(5) for each in QUESTIONS]
+    questions, found = dict(enumerate(variants)), {}
+    for orders in (1, 4):
+        asked = [
+            (each, order) for each in map(Question.parse, variants) for order in option_orders(len(each.names), orders)
+        ]
+
+        @torch.no_grad()
+        def published(asked=asked):
+            features = peer.features([path])
+            batches = (asked[start : start + BATCH] for start in range(0, len(asked), BATCH))
+            found["theirs"] = [logits for some in batches for logits in peer.logits(some, features * len(some))]
+
+        def shared(orders=orders):
+            found["ours"] = head.predict({"image": path}, questions, orders, temperature=1)["answers"][0]
+
+        ours, theirs = race(3, shared, published)
+        expected = torch.stack(found["theirs"][:orders]).mean(0).softmax(0).cpu()
+        torch.testing.assert_close(
+            torch.tensor(list(found["ours"]["probabilities"].values())), expected, atol=0.03, rtol=0
+        )
+        compare(f"15 questions, n_permutations={orders}", ours, "a whole row each", theirs)
+
+
+def _train(peer, paths, steps):
+    """Each step's three questions about an image share one run of the tower, which flatters the published loop."""
+    trained = [*peer.module.requires_grad_(False).text_model.layers[-4:].parameters(), *peer.head.network.parameters()]
+    optimiser = torch.optim.AdamW([parameter.requires_grad_() for parameter in trained], 1e-5)
+    asked = [(each, range(len(each.names))) for each in map(Question.parse, QUESTIONS)] * 4
+    for step in range(steps):
+        features = peer.features([paths[(4 * step + at) % len(paths)] for at in range(4)])
+        logits = peer.logits(asked, [each for each in features for _ in QUESTIONS])
+        torch.stack([-row.log_softmax(0)[1] for row in logits]).mean().backward()
+        optimiser.step()
+        optimiser.zero_grad()

@@ -1,0 +1,85 @@
+"""Refit a head's temperatures on a user's data, with evidence from questions that each fit has not seen."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from actcache.data.sources import Data
+from actcache.heads.datasets import Item, read_items, scratch_folder
+from actcache.heads.features import Features
+from actcache.heads.files import CALIBRATION_FILE, FORMAT_VERSION, fingerprint, load
+from actcache.heads.laya import Head
+from actcache.heads.metrics import MIN_ROWS, Answers, fit_temperatures
+from actcache.runtime.bootstrap import group_means
+from actcache.runtime.errors import ActcacheError, require_positive
+from actcache.runtime.folders import Folder, Location
+from actcache.runtime.hashes import digest
+from actcache.runtime.sealed import Sealed
+
+FOLDS = 5
+
+
+def calibrate(
+    head: Head | Location, data: Data, *, n_permutations: int = 1, overwrite: bool = False, **options: Any
+) -> dict[str, Any]:
+    """Set the head's temperatures, and return them with the evidence. Given a folder, they are saved there too.
+
+    The options are those of `load`. Questions that the head was trained on are left out.
+    """
+    require_positive(n_permutations=n_permutations)
+    folder = None if isinstance(head, Head) else Folder.at(head)
+    if folder:
+        folder.require_vacant(CALIBRATION_FILE, overwrite)
+    with scratch_folder() as scratch:
+        given, head = read_items(data, scratch), load(head, **options)
+        items = head.training.unseen(given, calibrated=False)
+        groups = sorted({item.group for item in items}, key=lambda group: digest(group.encode()))
+        if len(items) < MIN_ROWS or len(groups) < FOLDS:
+            raise ActcacheError(
+                f"calibration needs {MIN_ROWS} questions in {FOLDS} groups that the head was not trained on, "
+                f"and there are {len(items)} in {len(groups)}"
+            )
+        with Features(head.backbone) as features:
+            raw = Answers.of(head, items, features, permutations=n_permutations)
+    fold_of = {group: rank % FOLDS for rank, group in enumerate(groups)}
+    folds, before = (
+        np.array([fold_of[item.group] for item in items]),
+        [head.temperature(item.question) for item in items],
+    )
+    fitted = [fit_temperatures(raw[folds != fold]) for fold in range(FOLDS)]
+    unseen = [fitted[fold].get(kind, old) for fold, kind, old in zip(folds, raw.types, before, strict=True)]
+    report = {
+        "temperatures": fit_temperatures(raw),
+        "fold_temperatures": fitted,
+        "questions": len(items),
+        "questions_left_out": len(given) - len(items),
+        "n_permutations": n_permutations,
+        "evidence": _evidence({"raw": raw, "checkpoint": raw.tempered(before), "calibrated_oof": raw.tempered(unseen)}),
+    }
+    head.training = replace(head.training, temperatures=report["temperatures"], calibrated_on=names_of(items))  # type: ignore[arg-type]
+    if folder:
+        fields = report | {"head": fingerprint(head), "training": asdict(head.training)}
+        Sealed.write(folder, CALIBRATION_FILE, FORMAT_VERSION, fields, [])
+    return report
+
+
+def names_of(items: list[Item]) -> list[str]:
+    return sorted({name for item in items for name in (item.group, *item.subjects)})
+
+
+def _evidence(versions: dict[str, Answers]) -> dict[str, Any]:
+    """ECE and NLL with 95% intervals over groups, and the paired gain in ECE."""
+    points, draws = {}, {}
+    for name, answers in versions.items():
+        values = np.column_stack([answers.overconfidence, answers.nll])
+        means = np.vstack([values.mean(0), group_means(values, answers.groups.tolist())])  # type: ignore[list-item]
+        draws[name] = {"ece": np.abs(means[:, :-1]).sum(1), "nll": means[:, -1]}
+        points[name] = {metric: _interval(values) for metric, values in draws[name].items()}
+    return points | {"ece_improvement": _interval(draws["checkpoint"]["ece"] - draws["calibrated_oof"]["ece"])}
+
+
+def _interval(values: np.ndarray) -> dict[str, float]:
+    """From the value itself, followed by its resamples."""
+    low, high = np.percentile(values[1:], [2.5, 97.5]).tolist()
+    return {"mean": float(values[0]), "ci_low": low, "ci_high": high}

@@ -1,0 +1,92 @@
+"""A head on disk: its own weights, the backbone's that training changed, and the name of the rest."""
+
+import json
+import os
+from dataclasses import asdict
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from actcache.heads.backbones import load_backbone
+from actcache.heads.laya import Head, Training
+from actcache.heads.published import CONFIG_FILE, load_published
+from actcache.heads.settings import HeadSettings
+from actcache.runtime.errors import ActcacheError
+from actcache.runtime.folders import Folder, Location
+from actcache.runtime.hashes import digest_json
+from actcache.runtime.history import HISTORY_FILE, history_files
+from actcache.runtime.sealed import Sealed
+from actcache.tracing.settings import ModelSettings
+
+FORMAT_VERSION = 1
+HEAD_FILE = "head.json"
+NETWORK_FILE, BACKBONE_FILE = "network.safetensors", "backbone.safetensors"
+CALIBRATION_FILE = "calibration.json"
+CURVES = {"train_ce": "training cross-entropy", "val_nll": "validation NLL", "val_accuracy": "validation accuracy"}
+
+
+def save(head: Head, location: Location, overwrite: bool) -> None:
+    folder = Folder.at(location)
+    folder.require_vacant(HEAD_FILE, overwrite)
+    if "weights" not in head.source:
+        raise ActcacheError(f"a published head is saved already, at {head.location}; copy that folder")
+    fields = {
+        "backbone": head.source | {"processor": head.backbone.checkpoint.settings.processor},
+        "settings": asdict(head.settings),
+        "training": asdict(head.training),
+    }
+    weights = {NETWORK_FILE: head.network.state_dict(), BACKBONE_FILE: head.tuned}
+    files = {
+        name: safetensors.torch.save({key: value.cpu() for key, value in each.items()})
+        for name, each in weights.items()
+    }
+    folder.remove(CALIBRATION_FILE)
+    Sealed.write(folder, HEAD_FILE, FORMAT_VERSION, fields, (files | history_files(head.history, CURVES)).items())
+    head.location = str(folder)
+
+
+def load(location: Location | Head, *, backbone: Location | None = None, **options: Any) -> Head:
+    """Open a head of ours, or a published Laya Vision checkpoint, with any temperatures that `calibrate` left there.
+
+    `backbone` says where the base model is, if it has moved. The options are `device` and `dtype`.
+    """
+    if isinstance(location, Head):
+        return location
+    folder = Folder.at(location)
+    if folder.has(HEAD_FILE):
+        head = _read(Sealed.open(folder, HEAD_FILE, FORMAT_VERSION), backbone, options)
+    elif folder.has(CONFIG_FILE):
+        head = load_published(folder, backbone, options)
+    else:
+        raise ActcacheError(f"{folder} is not a head: it has no {HEAD_FILE}; make one with `actcache laya train`")
+    head.location = str(folder)
+    if folder.has(CALIBRATION_FILE):
+        fields = Sealed.open(folder, CALIBRATION_FILE, FORMAT_VERSION).fields
+        if fields["head"] != fingerprint(head):
+            raise ActcacheError(f"{folder}/{CALIBRATION_FILE} is another head's; remove it, or calibrate again")
+        head.training = Training(**fields["training"])
+    return head
+
+
+def fingerprint(head: Head) -> str:
+    scorer = head.network.scorer[-1].weight
+    return digest_json(scorer.tolist())  # type: ignore[operator]
+
+
+def _read(sealed: Sealed, moved: Location | None, options: dict[str, Any]) -> Head:
+    source, settings = dict(sealed.fields["backbone"]), HeadSettings(**sealed.fields["settings"])
+    name = os.fspath(moved or source["id"])
+    loading = ModelSettings(None if moved else source["revision"], processor=source.pop("processor"), **options)
+    backbone = load_backbone(name, loading, settings.image_size)
+    if backbone.digest != source["weights"]:
+        raise ActcacheError(f"{name} does not have the weights that {sealed.folder} was trained on; pass --backbone")
+    head = Head(backbone, settings)
+    head.network.load_state_dict(safetensors.torch.load(sealed.read(NETWORK_FILE)))
+    head.source, head.tuned = source, safetensors.torch.load(sealed.read(BACKBONE_FILE))
+    with torch.no_grad():
+        for key, value in head.tuned.items():
+            backbone.module.get_parameter(key).copy_(value)
+    head.training = Training(**sealed.fields["training"])
+    head.history = [json.loads(line) for line in sealed.read(HISTORY_FILE).splitlines()]
+    return head

@@ -1,0 +1,86 @@
+"""AdamW on float32 copies of what trains, since bfloat16 would round a small step away."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from actcache.heads.features import tower_path
+from actcache.heads.laya import Head
+from actcache.heads.settings import TrainSettings
+
+WEIGHT_DECAY = 0.01
+GRADIENT_CLIP = 1.0
+WARM_UP = 0.03
+
+
+class Optimiser:
+    def __init__(self, head: Head, settings: TrainSettings) -> None:
+        self.backbone, self.rates = unfreeze(head, settings), (settings.head_rate, settings.backbone_rate)
+        self.live = {f"network.{name}": value for name, value in head.network.named_parameters()} | self.backbone
+        self.masters = {name: value.detach().float() for name, value in self.live.items()}  # A float32 one is its own.
+        groups = [
+            [value for name, value in self.masters.items() if (name in self.backbone) == side] for side in (False, True)
+        ]
+        self.adam = torch.optim.AdamW([{"params": group} for group in groups], weight_decay=WEIGHT_DECAY, fused=True)
+
+    def gather(self) -> None:
+        """Move the gradients of a backward pass onto the copies, where they add up."""
+        for name, value in self.live.items():
+            if (gradient := value.grad) is not None:
+                master, value.grad = self.masters[name], None
+                master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
+
+    def step(self, done: int, steps: int) -> float:
+        """Returns the gradient's norm. The rate warms up, and then falls along a cosine to a tenth."""
+        factor = min(1, (done + 1) / max(WARM_UP * steps, 1)) * (0.1 + 0.45 * (1 + math.cos(math.pi * done / steps)))
+        for group, rate in zip(self.adam.param_groups, self.rates, strict=True):
+            group["lr"] = rate * factor
+        norm = nn.utils.clip_grad_norm_(self.masters.values(), GRADIENT_CLIP)
+        self.adam.step()
+        self.adam.zero_grad()
+        self._publish()
+        return norm.item()
+
+    def state(self) -> dict[str, Tensor]:
+        moments = {
+            f"{name}:{key}": value
+            for name, master in self.masters.items()
+            for key, value in self.adam.state[master].items()
+        }
+        return {name: value.cpu() for name, value in (self.masters | moments).items()}
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for full, value in state.items():
+            name, _, key = full.partition(":")
+            if key:
+                self.adam.state[self.masters[name]][key] = value.to(self.masters[name].device)
+            else:
+                self.masters[name].copy_(value)
+        self._publish()
+
+    @torch.no_grad()
+    def _publish(self) -> None:
+        for name, value in self.backbone.items():
+            if value.dtype != torch.float32:
+                value.copy_(self.masters[name])
+
+
+def unfreeze(head: Head, settings: TrainSettings) -> dict[str, nn.Parameter]:
+    """The backbone's parameters that train. The vision tower's never do."""
+    backbone, module = head.backbone, head.backbone.module
+    layers = module.get_submodule(backbone.anatomy.layers)
+    training = {"head": [], "last-n": layers[-settings.last_n :], "full": layers}[settings.train]
+    if settings.train == "full":
+        module.requires_grad_(True)
+        if backbone.checkpoint.sees_images:
+            module.get_submodule(tower_path(backbone)).requires_grad_(False)
+    elif settings.train == "last-n":
+        for part in (*training, module.get_submodule(backbone.anatomy.norm)):
+            part.requires_grad_(True)
+    if settings.checkpointing:
+        module.activation_checkpointing_enable()
+        module.disable_input_require_grads()  # Or the frozen layers below would be differentiated too.
+        for layer in training:
+            layer.training = True  # Checkpointing needs this of the layer alone. Its children keep dropout off.
+    return {name: value for name, value in module.named_parameters() if value.requires_grad}

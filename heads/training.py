@@ -1,0 +1,198 @@
+"""Train a Laya head end to end: its gradients flow back through the trace, into the language model."""
+
+import json
+import math
+import os
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from actcache.data.sources import Data
+from actcache.heads.backbones import load_backbone
+from actcache.heads.calibration import names_of
+from actcache.heads.datasets import Item, read_items, scratch_folder
+from actcache.heads.features import Features
+from actcache.heads.files import HEAD_FILE
+from actcache.heads.laya import Head, Order, Training
+from actcache.heads.metrics import MIN_ROWS, Answers, fit_temperatures
+from actcache.heads.objective import SAMPLES, cross_entropy, policy_loss
+from actcache.heads.optimiser import Optimiser
+from actcache.heads.sampling import draw
+from actcache.heads.settings import HeadSettings, TrainSettings
+from actcache.runtime.errors import ActcacheError
+from actcache.runtime.folders import Folder, Location
+from actcache.runtime.hashes import digest_json
+from actcache.runtime.history import Entry, tracking
+from actcache.runtime.progress import notify, progress
+from actcache.runtime.splits import split_groups
+from actcache.tracing.settings import ModelSettings, take_options
+
+UNFINISHED = "unfinished"
+VALIDATION_QUESTIONS = 256
+CALIBRATION_QUESTIONS = 4096
+
+
+def train(
+    model: Location,
+    data: Data | Sequence[Location],
+    out: Location | None = None,
+    *,
+    overwrite: bool = False,
+    **options: Any,
+) -> Head:
+    """Train a head on `model`. `data` is a file, several files, or records.
+
+    The options are the fields of `HeadSettings`, `TrainSettings` and `ModelSettings`. With `out`, the head is saved
+    there, and an interrupted run goes on from its last validation.
+    """
+    shape, loading = (
+        HeadSettings(**take_options(options, HeadSettings)),
+        ModelSettings(**take_options(options, ModelSettings)),
+    )
+    settings, folder = TrainSettings(**options), None if out is None else Folder.at(out)
+    several = isinstance(data, list | tuple) and data and all(isinstance(each, str | os.PathLike) for each in data)
+    sources: list[Any] = list(data) if several else [data]  # type: ignore[arg-type]
+    if settings.weights and len(settings.weights) != len(sources):
+        raise ActcacheError(f"there are {len(sources)} datasets and {len(settings.weights)} weights; give one for each")
+    if folder:
+        folder.require_vacant(HEAD_FILE, overwrite)
+    with scratch_folder() as scratch, torch.random.fork_rng():
+        datasets = [read_items(source, scratch) for source in sources]
+        backbone = load_backbone(Path(model).resolve() if Path(model).is_dir() else model, loading, shape.image_size)
+        torch.manual_seed(settings.seed)
+        head = Head(backbone, shape)
+        head.source["weights"] = backbone.digest
+        with Features(backbone, connector_trains=settings.train == "full") as features:
+            Run(head, datasets, settings, features, folder and folder / UNFINISHED).finish()
+    if out is not None:
+        head.save(out, overwrite=overwrite)
+        Folder.at(out).remove(UNFINISHED)
+    return head
+
+
+class Learner(nn.Module):
+    """One batch's loss, as a module that holds every parameter that trains."""
+
+    def __init__(self, head: Head, features: Features, parameters: Sequence[Tensor], rlcd: bool) -> None:
+        super().__init__()
+        self.head, self.features, self.rlcd, self.trained = head, features, rlcd, nn.ParameterList(parameters)
+
+    def forward(self, pairs: list[tuple[Item, Order]], noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The sums, over the pairs, of the loss and of its cross-entropy."""
+        logits = self.head.logits(pairs, self.features)
+        targets = pad_sequence([torch.tensor(item.target) for item, _ in pairs], True, -1).to(logits.device)
+        present, targets = targets >= 0, targets.clamp_min(0)
+        loss = plain = cross_entropy(logits, targets).sum()
+        if self.rlcd:
+            ordinal = torch.tensor([item.question.type == "score" for item, _ in pairs], device=logits.device)
+            loss = loss + policy_loss(logits, targets, present, ordinal, noise[..., : logits.shape[1]].to(logits)).sum()
+        return loss, plain.detach()
+
+
+class Run:
+    def __init__(
+        self, head: Head, datasets: list[list[Item]], settings: TrainSettings, features: Features, shelf: Folder | None
+    ) -> None:
+        self.head, self.settings, self.features, self.shelf = head, settings, features, shelf
+        everything = [item for items in datasets for item in items]
+        ties = (item.subjects for item in everything if len(item.subjects) > 1 and item.group == item.subjects[0])
+        self.split = split_groups((item.group for item in everything), settings.seed, ties)
+        training, ranks = set(self.split.training), {group: rank for rank, group in enumerate(self.split.validation)}
+        self.datasets = [[item for item in items if item.group in training] for items in datasets]
+        if not all(self.datasets):
+            raise ActcacheError("one of the datasets is so small that the split leaves it nothing to train on")
+        self.held_out = sorted((item for item in everything if item.group in ranks), key=lambda item: ranks[item.group])
+        self.size = settings.batch * settings.accumulate
+        self.steps = settings.steps or math.ceil(settings.epochs * sum(map(len, self.datasets)) / self.size)
+        self.optimiser = Optimiser(head, settings)
+        self.learner: Callable[..., Any] = Learner(
+            head, features, list(self.optimiser.live.values()), settings.objective == "rlcd"
+        )
+        contents = [
+            [(item.state.image_key, item.state.text, item.question, item.group, item.target) for item in items]
+            for items in datasets
+        ]
+        relevant = replace(settings, wandb=False, checkpointing=False)
+        self.job = digest_json(
+            [
+                head.source,
+                head.backbone.checkpoint.settings.processor,
+                asdict(head.settings),
+                asdict(relevant),
+                contents,
+            ]
+        )
+
+    def finish(self) -> None:
+        head, settings, done = self.head, self.settings, self._resume()
+        drawn = islice(
+            draw(self.datasets, settings.weights or [1] * len(self.datasets), settings.seed), done * self.size, None
+        )
+        with (
+            tracking(settings.wandb, asdict(settings)) as log,
+            progress("train", self.steps - done, "steps") as advance,
+        ):
+            for step in range(done + 1, self.steps + 1):
+                entry = self._step(step, list(islice(drawn, self.size)))
+                head.history.append(entry)
+                if step % settings.validate_every == 0 or step == self.steps:
+                    scores = Answers.of(head, self.held_out[:VALIDATION_QUESTIONS], self.features).summary()
+                    entry |= {"val_nll": scores["nll"], "val_accuracy": scores["accuracy"]}
+                    notify(f"step {step:,}: validation accuracy {scores['accuracy']:.1%}, NLL {scores['nll']:.3f}")
+                    self._shelve()
+                log(entry)
+                advance(1)
+        head.backbone.module.requires_grad_(False).eval()
+        head.tuned = {name: self.optimiser.masters[name] for name in self.optimiser.backbone}
+        head.training = self._calibrate()
+
+    def _step(self, step: int, pairs: list[tuple[Item, Any]]) -> Entry:
+        torch.manual_seed(random.Random(f"{self.settings.seed}:{step}").getrandbits(63))
+        noise, total = torch.randn(SAMPLES, len(pairs), max(len(order) for _, order in pairs)), 0.0
+        self.head.network.train()
+        for start in range(0, len(pairs), self.settings.batch):
+            batch = slice(start, start + self.settings.batch)
+            with torch.enable_grad():
+                loss, plain = self.learner(pairs[batch], noise[:, batch])
+                (loss / len(pairs)).backward()
+            self.optimiser.gather()
+            total += plain.item()
+        self.head.network.eval()
+        if not math.isfinite(norm := self.optimiser.step(step - 1, self.steps)):
+            raise ActcacheError(f"the gradient of step {step} is not finite; lower the rates")
+        return {"step": step, "train_ce": total / len(pairs), "gradient_norm": norm}
+
+    def _calibrate(self) -> Training:
+        items = self.held_out[:CALIBRATION_QUESTIONS]
+        answers, result = Answers.of(self.head, items, self.features), Training()
+        if not (fitted := fit_temperatures(answers)):
+            notify(f"under {MIN_ROWS} held-out questions, so the temperatures stay 1; run `actcache laya calibrate`")
+        if cut := sum(bool(self.head.lay_out(item, self.features).truncated) for item in items):
+            notify(f"{cut:,} of {len(items):,} held-out questions were truncated; see --max-len and --head-max-len")
+        result.temperatures |= fitted
+        result.seen = names_of([*self.held_out, *(item for items in self.datasets for item in items)])
+        result.test_groups = sorted(self.split.test)
+        result.summary = asdict(self.settings) | {"steps": self.steps, "validation": answers.summary()}
+        return result
+
+    def _shelve(self) -> None:
+        if self.shelf:
+            history = torch.frombuffer(bytearray(json.dumps(self.head.history).encode()), dtype=torch.uint8)
+            self.shelf.write(
+                f"{self.job}.safetensors", safetensors.torch.save(self.optimiser.state() | {"history": history})
+            )
+
+    def _resume(self) -> int:
+        if self.shelf and self.shelf.has(name := f"{self.job}.safetensors"):
+            state = safetensors.torch.load(self.shelf.read(name))
+            self.head.history = json.loads(state.pop("history").numpy().tobytes())
+            self.optimiser.restore(state)
+        return len(self.head.history)

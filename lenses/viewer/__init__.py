@@ -1,0 +1,1 @@
+"""The viewer: what a lens reads of one example, at each stage and position."""
