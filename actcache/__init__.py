@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from actcache.data import words as words
     from actcache.store.cache import Cache as Cache
     from actcache.store.cache import open as open
+    from actcache.store.copying import copy as copy
     from actcache.store.verify import verify as verify
     from actcache.tracing.extract import extract as extract
     from actcache.tracing.extract import preview as preview
@@ -33,6 +34,7 @@ __getattr__, __dir__ = lazy_exports(
         "lenses": "lenses",
         "Cache": "store.cache",
         "open": "store.cache",
+        "copy": "store.copying",
         "verify": "store.verify",
         "extract": "tracing.extract",
         "preview": "tracing.extract",

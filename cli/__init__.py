@@ -1,12 +1,14 @@
 """The command line. Each command parses its options, calls one public function and prints the result."""
 
+import io
 import os
+from contextlib import ExitStack, redirect_stdout
 from typing import Any
 
 import click
 
 import actcache
-from actcache.cli.caches import info, verify
+from actcache.cli.caches import copy, info, verify
 from actcache.cli.data import data
 from actcache.cli.demo import demo
 from actcache.cli.evaluate import evaluate
@@ -16,15 +18,29 @@ from actcache.cli.laya import laya
 from actcache.cli.show import show
 from actcache.cli.words import words
 from actcache.runtime.errors import ActcacheError
+from actcache.runtime.ranks import launched_rank
+
+# Under torchrun, these divide their work. Any other command is left to rank 0.
+DIVIDED = (["extract"], ["fit"], ["laya", "train"])
 
 
 class Program(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if args[:1] == ["demo"] and launched_rank() is not None:
+            raise click.UsageError("the demo is one process; launch its extract and fit commands with torchrun")
+        if launched_rank() and not any(args[: len(words)] == words for words in DIVIDED):
+            ctx.exit()
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         # We draw our own bar, and turn what these libraries merely warn of into errors.
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
         try:
-            return super().invoke(ctx)
+            with ExitStack() as stack:
+                if launched_rank():  # Only rank 0 speaks.
+                    stack.enter_context(redirect_stdout(io.StringIO()))
+                return super().invoke(ctx)
         except BrokenPipeError:
             raise
         except (ActcacheError, OSError) as error:
@@ -36,7 +52,7 @@ class Program(click.Group):
 
 @click.group(
     cls=Program,
-    commands=[demo, data, words, extract, info, verify, fit, evaluate, show, export, laya],
+    commands=[demo, data, words, extract, info, verify, copy, fit, evaluate, show, export, laya],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True},
 )
 @click.version_option(actcache.__version__)

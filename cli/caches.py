@@ -1,10 +1,12 @@
-"""`actcache info` and `actcache verify`: look at a cache."""
+"""`actcache info`, `verify` and `copy`: look at a cache."""
 
 import json
+from typing import Any
 
 import click
 
 import actcache
+from actcache.cli import options
 from actcache.cli.tables import print_table
 from actcache.runtime.stages import format_stages
 
@@ -62,3 +64,18 @@ def verify(cache: str, repair: bool) -> None:
     else:
         unfinished = f"; {verdict.missing:,} examples are not extracted yet" if verdict.missing else ""
         click.echo(f"{cache} is sound: {verdict.parts:,} parts{unfinished}")
+
+
+@click.command()
+@click.argument("source", metavar="SRC")
+@click.argument("target", metavar="DST")
+@options.stages
+@options.overwrite
+def copy(source: str, target: str, **settings: Any) -> None:
+    """Copy a cache, or what a fit of some stages needs, and verify it. Run it again to resume.
+
+    Example: actcache copy s3://bucket/cache runs/cache --stages 20,24
+    """
+    cache = actcache.copy(source, target, **settings)
+    click.echo(f"{target} holds {len(cache):,} tokens at stages {format_stages(cache.stages)}")
+    click.echo("A cache holds the model's unembedding and the dataset's text. Share it only where you may share those.")

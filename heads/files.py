@@ -12,6 +12,7 @@ from actcache.heads.backbones import load_backbone
 from actcache.heads.laya import Head, Training
 from actcache.heads.published import CONFIG_FILE, load_published
 from actcache.heads.settings import HeadSettings
+from actcache.runtime.cards import write_card
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder, Location
 from actcache.runtime.hashes import digest_json
@@ -43,6 +44,13 @@ def save(head: Head, location: Location, overwrite: bool) -> None:
     }
     folder.remove(CALIBRATION_FILE)
     Sealed.write(folder, HEAD_FILE, FORMAT_VERSION, fields, (files | history_files(head.history, CURVES)).items())
+    facts = {
+        "backbone": head.source["id"],
+        "revision": head.source["revision"],
+        "temperatures": head.training.temperatures,
+    }
+    contents = "This holds the backbone's layers that training changed, and the names of the groups that it saw."
+    write_card(folder, "A Laya head", facts, "heads.load", contents)
     head.location = str(folder)
 
 

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
@@ -12,8 +12,6 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
 from actcache.data.sources import Data
 from actcache.heads.backbones import load_backbone
@@ -21,9 +19,10 @@ from actcache.heads.calibration import names_of
 from actcache.heads.datasets import Item, read_items, scratch_folder
 from actcache.heads.features import Features
 from actcache.heads.files import HEAD_FILE
-from actcache.heads.laya import Head, Order, Training
+from actcache.heads.laya import Head, Training
+from actcache.heads.learner import Learner
 from actcache.heads.metrics import MIN_ROWS, Answers, fit_temperatures
-from actcache.heads.objective import SAMPLES, cross_entropy, policy_loss
+from actcache.heads.objective import SAMPLES
 from actcache.heads.optimiser import Optimiser
 from actcache.heads.sampling import draw
 from actcache.heads.settings import HeadSettings, TrainSettings
@@ -32,6 +31,7 @@ from actcache.runtime.folders import Folder, Location
 from actcache.runtime.hashes import digest_json
 from actcache.runtime.history import Entry, tracking
 from actcache.runtime.progress import notify, progress
+from actcache.runtime.ranks import Ranks, together
 from actcache.runtime.splits import split_groups
 from actcache.tracing.settings import ModelSettings, take_options
 
@@ -64,44 +64,37 @@ def train(
         raise ActcacheError(f"there are {len(sources)} datasets and {len(settings.weights)} weights; give one for each")
     if folder:
         folder.require_vacant(HEAD_FILE, overwrite)
-    with scratch_folder() as scratch, torch.random.fork_rng():
+    with together() as ranks, scratch_folder() as scratch, torch.random.fork_rng():
+        if settings.batch < ranks.size:
+            raise ActcacheError(f"a batch of {settings.batch} cannot be shared among {ranks.size} ranks; raise --batch")
         datasets = [read_items(source, scratch) for source in sources]
         backbone = load_backbone(Path(model).resolve() if Path(model).is_dir() else model, loading, shape.image_size)
         torch.manual_seed(settings.seed)
         head = Head(backbone, shape)
         head.source["weights"] = backbone.digest
-        with Features(backbone, connector_trains=settings.train == "full") as features:
-            Run(head, datasets, settings, features, folder and folder / UNFINISHED).finish()
-    if out is not None:
-        head.save(out, overwrite=overwrite)
-        Folder.at(out).remove(UNFINISHED)
+        with (
+            Features(backbone, connector_trains=settings.train == "full") as features,
+            ranks.process_group(backbone.device),
+        ):
+            Run(head, datasets, settings, features, folder and folder / UNFINISHED, ranks).finish()
+        if out is not None and ranks.leads:
+            head.save(out, overwrite=overwrite)
+            Folder.at(out).remove(UNFINISHED)
     return head
-
-
-class Learner(nn.Module):
-    """One batch's loss, as a module that holds every parameter that trains."""
-
-    def __init__(self, head: Head, features: Features, parameters: Sequence[Tensor], rlcd: bool) -> None:
-        super().__init__()
-        self.head, self.features, self.rlcd, self.trained = head, features, rlcd, nn.ParameterList(parameters)
-
-    def forward(self, pairs: list[tuple[Item, Order]], noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The sums, over the pairs, of the loss and of its cross-entropy."""
-        logits = self.head.logits(pairs, self.features)
-        targets = pad_sequence([torch.tensor(item.target) for item, _ in pairs], True, -1).to(logits.device)
-        present, targets = targets >= 0, targets.clamp_min(0)
-        loss = plain = cross_entropy(logits, targets).sum()
-        if self.rlcd:
-            ordinal = torch.tensor([item.question.type == "score" for item, _ in pairs], device=logits.device)
-            loss = loss + policy_loss(logits, targets, present, ordinal, noise[..., : logits.shape[1]].to(logits)).sum()
-        return loss, plain.detach()
 
 
 class Run:
     def __init__(
-        self, head: Head, datasets: list[list[Item]], settings: TrainSettings, features: Features, shelf: Folder | None
+        self,
+        head: Head,
+        datasets: list[list[Item]],
+        settings: TrainSettings,
+        features: Features,
+        shelf: Folder | None,
+        ranks: Ranks,
     ) -> None:
         self.head, self.settings, self.features, self.shelf = head, settings, features, shelf
+        self.ranks = ranks
         everything = [item for items in datasets for item in items]
         ties = (item.subjects for item in everything if len(item.subjects) > 1 and item.group == item.subjects[0])
         self.split = split_groups((item.group for item in everything), settings.seed, ties)
@@ -113,9 +106,9 @@ class Run:
         self.size = settings.batch * settings.accumulate
         self.steps = settings.steps or math.ceil(settings.epochs * sum(map(len, self.datasets)) / self.size)
         self.optimiser = Optimiser(head, settings)
-        self.learner: Callable[..., Any] = Learner(
-            head, features, list(self.optimiser.live.values()), settings.objective == "rlcd"
-        )
+        self.learner = Learner(
+            head, features, list(self.optimiser.live.values()), settings.objective == "rlcd", ranks
+        ).wrapped()
         contents = [
             [(item.state.image_key, item.state.text, item.question, item.group, item.target) for item in items]
             for items in datasets
@@ -137,13 +130,13 @@ class Run:
             draw(self.datasets, settings.weights or [1] * len(self.datasets), settings.seed), done * self.size, None
         )
         with (
-            tracking(settings.wandb, asdict(settings)) as log,
+            tracking(settings.wandb and self.ranks.leads, asdict(settings)) as log,
             progress("train", self.steps - done, "steps") as advance,
         ):
             for step in range(done + 1, self.steps + 1):
                 entry = self._step(step, list(islice(drawn, self.size)))
                 head.history.append(entry)
-                if step % settings.validate_every == 0 or step == self.steps:
+                if self.ranks.leads and (step % settings.validate_every == 0 or step == self.steps):
                     scores = Answers.of(head, self.held_out[:VALIDATION_QUESTIONS], self.features).summary()
                     entry |= {"val_nll": scores["nll"], "val_accuracy": scores["accuracy"]}
                     notify(f"step {step:,}: validation accuracy {scores['accuracy']:.1%}, NLL {scores['nll']:.3f}")
@@ -157,6 +150,9 @@ class Run:
     def _step(self, step: int, pairs: list[tuple[Item, Any]]) -> Entry:
         torch.manual_seed(random.Random(f"{self.settings.seed}:{step}").getrandbits(63))
         noise, total = torch.randn(SAMPLES, len(pairs), max(len(order) for _, order in pairs)), 0.0
+        torch.manual_seed(
+            torch.initial_seed() + 1 + self.ranks.rank
+        )  # The noise is the batch's; dropout is each rank's.
         self.head.network.train()
         for start in range(0, len(pairs), self.settings.batch):
             batch = slice(start, start + self.settings.batch)
@@ -195,4 +191,6 @@ class Run:
             state = safetensors.torch.load(self.shelf.read(name))
             self.head.history = json.loads(state.pop("history").numpy().tobytes())
             self.optimiser.restore(state)
+        if len({*map(tuple, self.ranks.gather([self.job, len(self.head.history)]))}) > 1:
+            raise ActcacheError("the ranks do not share one dataset and one output; use a shared file system or a URL")
         return len(self.head.history)

@@ -6,14 +6,21 @@ from typing import Any
 
 from actcache.lenses.exposure import Exposure
 from actcache.lenses.lens import Lens
+from actcache.runtime.cards import write_card
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder, Location
+from actcache.runtime.ranks import Ranks
 from actcache.runtime.sealed import Sealed
+from actcache.runtime.stages import format_stages
 from actcache.store.header import GROUP_FILE, TOKENIZER_FILE, ModelIdentity
 
 FORMAT_VERSION = 1
 LENS_FILE = "lens.json"
 TRANSLATORS_FILE = "translators.safetensors"
+CONTENTS = {
+    "tuned": "This holds the model's unembedding and tokenizer, and the names of the groups that it was fitted on.",
+    "template": "This holds each word's mean state, and the names of the groups that it was fitted on.",
+}
 
 
 def require_room(folder: Folder, overwrite: bool) -> None:
@@ -36,10 +43,20 @@ def described(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_lens(
-    lens: Lens, kind: str, files: Iterable[tuple[str, bytes]], location: Location, overwrite: bool
-) -> Sealed:
-    folder = Folder.at(location)
+    lens: Lens,
+    kind: str,
+    files: Iterable[tuple[str, bytes]],
+    location: Location,
+    overwrite: bool,
+    ranks: Ranks | None = None,
+) -> None:
+    folder, fields = Folder.at(location), {"kind": kind, "stages": lens.stages} | describe(lens)
     require_room(folder, overwrite)
-    return Sealed.write(
-        folder, LENS_FILE, FORMAT_VERSION, {"kind": kind, "stages": lens.stages} | describe(lens), files
-    )
+    Sealed.write(folder, LENS_FILE, FORMAT_VERSION, fields, files, ranks)
+    if not ranks or ranks.leads:
+        facts: dict[str, object] = {
+            "model": lens.model.name,
+            "revision": lens.model.revision,
+            "stages": format_stages(lens.stages),
+        }
+        write_card(folder, f"A {lens.name}", facts, "lenses.load", CONTENTS[kind])

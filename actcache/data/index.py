@@ -6,7 +6,7 @@ examples that share an image be traced together, wherever they stand in the file
 
 import sqlite3
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -75,7 +75,7 @@ class ExampleIndex:
     def skip(self, example: Example, cause: str) -> None:
         """Record an example that turned out to be unusable, or stop at it."""
         self._refuse(RowError(example.source, cause))
-        self._db.execute("UPDATE examples SET error = ? WHERE id = ?", (cause, example.id))
+        self.mark_skipped([(cause, example.id)])
 
     def mark_done(self, stored: Iterable[tuple[str, str, bool]], holder: str) -> None:
         """Take note of what `holder` has: (id, digest, whether the example must still be here, unchanged)."""
@@ -89,6 +89,23 @@ class ExampleIndex:
                     f"{change} since {holder} stored it; restore it in {self.name}, choose another cache, "
                     "or pass --overwrite"
                 )
+
+    def keep_share(self, rank: int, size: int) -> None:
+        """Leave the rest to other ranks. A share does not depend on what is done, so ranks need not agree on that."""
+        self._db.execute(
+            """WITH firsts AS (SELECT number, min(number) OVER (PARTITION BY coalesce(nullif(image_key, ''), number)) AS first
+                              FROM examples WHERE id IS NOT NULL),
+                    turns AS (SELECT number, dense_rank() OVER (ORDER BY first) - 1 AS turn FROM firsts)
+               UPDATE examples SET done = 1 WHERE number IN (SELECT number FROM turns WHERE turn % ? != ?)""",
+            (size, rank),
+        )
+
+    def skipped(self) -> list[tuple[str, str]]:
+        """(cause, id) of each example that `skip` has recorded."""
+        return self._db.execute("SELECT error, id FROM examples WHERE error IS NOT NULL AND id IS NOT NULL").fetchall()
+
+    def mark_skipped(self, skipped: Iterable[Sequence[str]]) -> None:
+        self._db.executemany("UPDATE examples SET error = ? WHERE id = ?", skipped)
 
     def count_pending(self) -> int:
         return self._db.execute(f"SELECT count(*) FROM examples WHERE {PENDING}").fetchone()[0]

@@ -1,14 +1,19 @@
 """Which device to compute on, and in which precision."""
 
+import os
+
 import torch
 
 from actcache.runtime.errors import ActcacheError, first_line, require_choice
+from actcache.runtime.ranks import launched_rank
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
-    """The named device, proved usable, or else the best one present."""
+    """The named device, proved usable, or else the best one present. Under torchrun, each rank has its own GPU."""
     if name is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and launched_rank() is not None:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         device = torch.zeros(1, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -16,6 +19,24 @@ from actcache.runtime.errors import ActcacheError, first_line
 
 Location = str | os.PathLike[str]
 UNFINISHED = ".partial"
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _reaching(method: Method) -> Method:
+    """Each object store's client has errors of its own, for no credentials, no route and so on."""
+
+    @wraps(method)
+    def call(folder: "Folder", *arguments: Any, **options: Any) -> Any:
+        try:
+            return method(folder, *arguments, **options)
+        except (FileNotFoundError, FileExistsError):
+            raise
+        except Exception as error:
+            if folder.is_local:
+                raise
+            raise ActcacheError(f"cannot reach {folder}: {first_line(error)}") from None
+
+    return cast(Method, call)
 
 
 @dataclass(frozen=True)
@@ -28,8 +49,13 @@ class Folder:
     @classmethod
     def at(cls, location: Location) -> "Folder":
         name = os.fspath(location)
+        if re.search(r"://[^/]*:[^@]*@|://.*\?.*=", name):  # The URL goes into messages, and libraries echo it.
+            raise ActcacheError("a URL must hold no password or signature; put credentials in the environment")
         try:
-            fs, path = fsspec.url_to_fs(name)
+            # Other processes write here too. The Hub's client needs its listings, and nobody writes there meanwhile.
+            fs, path = fsspec.url_to_fs(
+                name, **{"use_listings_cache": False} if re.match(r"(?!hf:)\w+://", name) else {}
+            )
         except (ValueError, ImportError) as error:
             raise ActcacheError(f"cannot open {name}: {first_line(error)}") from None
         return cls(fs, path, name.rstrip("/"))
@@ -60,9 +86,23 @@ class Folder:
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
 
+    @property
+    def is_remote(self) -> bool:
+        return not isinstance(self.fs, LocalFileSystem | MemoryFileSystem)
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @_reaching
+    def is_file(self) -> bool:
+        return self.fs.isfile(self.path)
+
+    @_reaching
     def has(self, name: str) -> bool:
         return self.fs.exists(f"{self.path}/{name}")
 
+    @_reaching
     def names(self) -> list[str]:
         """What the folder holds, less the leftovers of interrupted writes."""
         try:
@@ -71,12 +111,14 @@ class Folder:
             return []
         return sorted(path.rstrip("/").rpartition("/")[2] for path in paths if not path.endswith(UNFINISHED))
 
+    @_reaching
     def read(self, name: str) -> bytes:
         return self.fs.cat_file(f"{self.path}/{name}")
 
     def read_json(self, name: str) -> Any:
         return json.loads(self.read(name))
 
+    @_reaching
     def write(self, name: str, content: bytes | memoryview, *, replace: bool = True) -> None:
         """Write atomically. Without `replace`, the first writer wins and others get FileExistsError."""
         if not self.is_local:
@@ -94,6 +136,7 @@ class Folder:
     def write_json(self, name: str, value: Any, *, replace: bool = True) -> None:
         self.write(name, (json.dumps(value, indent=2) + "\n").encode(), replace=replace)
 
+    @_reaching
     def remove(self, name: str) -> None:
         # LocalFileSystem.rm would take brackets in the path for a glob.
         path = Path(self.path, name)
@@ -112,7 +155,7 @@ class Folder:
 
     def require_vacant(self, name: str, overwrite: bool) -> None:
         """Refuse to replace the finished work that the file `name` marks, unless asked to."""
-        if self.fs.isfile(self.path):
+        if self.is_file():
             raise ActcacheError(f"{self} is a file; name a folder")
         if self.has(name) and not overwrite:
             raise ActcacheError(f"{self}/{name} exists; choose another folder or pass --overwrite")

@@ -8,6 +8,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from actcache.runtime.ranks import Ranks, launched_rank
+
 SECONDS_BETWEEN_LOG_LINES = 30
 SECONDS_WORTH_A_LINE = 2
 
@@ -20,8 +22,13 @@ def notify(message: str) -> None:
 
 
 @contextmanager
-def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with each amount of work done. A log file gets lines in place of a bar."""
+def progress(label: str, total: int | None, unit: str, ranks: Ranks | None = None) -> Iterator[Callable[[int], None]]:
+    """Yield a function to call with each amount of work done. A log file gets lines in place of a bar.
+
+    Only rank 0 shows anything. Given `ranks`, it shows their sum, and the block ends when all have finished.
+    """
+    ranks, shown = ranks or Ranks(), not launched_rank()
+    add, total = ranks.counter(), None if total is None else sum(ranks.gather(total))
     start = logged = time.monotonic()
     done = 0
 
@@ -33,17 +40,20 @@ def progress(label: str, total: int | None, unit: str) -> Iterator[Callable[[int
 
     def advance(amount: int) -> None:
         nonlocal done, logged
-        done += amount
+        done = add(amount)
         if live:
             bar.update(task, completed=done, status=status())
-        elif time.monotonic() - logged > SECONDS_BETWEEN_LOG_LINES:
+        elif shown and time.monotonic() - logged > SECONDS_BETWEEN_LOG_LINES:
             logged = time.monotonic()
             notify(f"{label}: {status()}")
 
-    live = console.is_terminal or console.is_jupyter
+    live = shown and (console.is_terminal or console.is_jupyter)
     columns = TextColumn(label, markup=False), BarColumn(), TextColumn("{task.fields[status]}")
-    with Progress(*columns, console=console, transient=True, disable=not live) as bar:
+    # Redirected, a result that is printed meanwhile would go to standard error.
+    with Progress(*columns, console=console, transient=True, disable=not live, redirect_stdout=False) as bar:
         task = bar.add_task(label, total=total, status=status())
         yield advance
-    if total and time.monotonic() - start > SECONDS_WORTH_A_LINE:
+        ranks.gather(waiting=lambda: advance(0))
+        advance(0)
+    if shown and total and time.monotonic() - start > SECONDS_WORTH_A_LINE:
         notify(f"{label}: {status().removesuffix(', 0:00:00 left')}, in {time.monotonic() - start:.1f} s")

@@ -55,9 +55,13 @@ def encode(chunk: np.ndarray, compress: bool) -> memoryview:
     return memoryview(numcodecs.CRC32C(location="end").encode(values))
 
 
-def decode(content: bytes, dtype: str, compressed: bool) -> np.ndarray:
-    """Raises RuntimeError or ValueError if the bytes are damaged."""
+def decode(content: bytes, shape: tuple[int, int], dtype: str, compressed: bool) -> np.ndarray:
+    """Raises RuntimeError or ValueError if the bytes are damaged, or would not decompress to this shape."""
     import numcodecs
 
     values = numcodecs.CRC32C(location="end").decode(content)
-    return np.frombuffer(numcodecs.Blosc().decode(values) if compressed else values, STORED_AS[dtype])
+    if compressed:
+        if int.from_bytes(content[4:8], "little") != math.prod(shape) * np.dtype(STORED_AS[dtype]).itemsize:
+            raise ValueError("Blosc's header declares another size")
+        values = numcodecs.Blosc().decode(values)
+    return np.frombuffer(values, STORED_AS[dtype]).reshape(shape)

@@ -14,10 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actcache.runtime.folders import Folder
+from actcache.runtime.threads import map_ahead
 from actcache.store.bundle import read_readout, read_tokenizer
 from actcache.store.header import Header, damaged
 from actcache.store.manifest import Manifest
-from actcache.store.parts import EXAMPLE_SCHEMA, EXAMPLES, PARTS, TOKEN_SCHEMA, TOKENS, Part, committed_parts
+from actcache.store.parts import EXAMPLE_SCHEMA, EXAMPLES, PARTS, REQUESTS, TOKEN_SCHEMA, TOKENS, Part, committed_parts
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -105,7 +106,8 @@ class Contents:
             first += part.rows
 
     def _concatenate(self, name: str, schema: pa.Schema) -> pa.Table:
-        return pa.concat_tables([schema.empty_table(), *(part.table(name) for part in self.parts)])
+        tables = map_ahead(lambda part: part.table(name), self.parts, REQUESTS * self.folder.is_remote)
+        return pa.concat_tables([schema.empty_table(), *tables])
 
 
 def _typed(values: list[Any]) -> pa.Array:

@@ -1,6 +1,7 @@
 """What a cache says about itself: the attributes of its root group, written once and never changed."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ GROUP_FILE = "zarr.json"
 READOUT_FILE = "readout.safetensors"
 TOKENIZER_FILE = "tokenizer.json"
 BYTES_PER_VALUE = {"bfloat16": 2, "float32": 4}
+MOST_LAYERS, MOST_WIDTH = 1024, 1 << 16
 ROLES = ("image", "delimiter", "template", "user", "assistant")
 TEXT_ROLES = ROLES[2:]
 
@@ -25,6 +27,13 @@ class ModelIdentity:
     """A digest of the weights, which is what makes two models the same."""
     layers: int
     width: int
+
+    def __post_init__(self) -> None:
+        if not (within(self.layers, MOST_LAYERS) and within(self.width, MOST_WIDTH)):
+            limits = f"{MOST_LAYERS:,} and {MOST_WIDTH:,}"
+            raise DamageError(
+                f"a model has {self.layers!r:.20} layers of width {self.width!r:.20}; the limits are {limits}"
+            )
 
     def __str__(self) -> str:
         return f"{self.name} (weights {self.weights[:8]})"
@@ -74,7 +83,16 @@ class Header:
         if not folder.has(GROUP_FILE):
             raise ActcacheError(f"{folder} is not a cache: it has no {GROUP_FILE}; make one with `actcache extract`")
         fields = read_group(folder)
-        return cls(ModelIdentity(**fields.pop("model")), **fields)
+        with suppress(TypeError, KeyError):
+            header = cls(ModelIdentity(**fields.pop("model")), **fields)
+            stages = sorted(set(header.stages) & set(range(header.model.layers + 1)))
+            if stages and header.stages == stages and header.dtype in BYTES_PER_VALUE:
+                return header
+        raise DamageError(f"{folder}/{GROUP_FILE} declares a model, stages or a dtype that no cache can have")
+
+
+def within(size: object, most: int) -> bool:
+    return type(size) is int and 0 < size <= most
 
 
 def write_group(folder: Folder, fields: dict[str, Any], *, replace: bool = True) -> None:

@@ -9,12 +9,11 @@ from itertools import islice
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from actcache.runtime.folders import Folder
 from actcache.runtime.hashes import digest
 from actcache.store.header import damaged, read_file
-from actcache.store.parts import to_parquet
+from actcache.store.parts import from_parquet, to_parquet
 
 MANIFEST_FILE = "manifest.parquet"
 SCHEMA = pa.schema({"example_id": pa.string(), "digest": pa.string(), "error": pa.string()})
@@ -37,7 +36,7 @@ class Manifest(NamedTuple):
     def read(cls, folder: Folder) -> "Manifest":
         content = read_file(folder, MANIFEST_FILE)
         try:
-            table = pq.ParquetFile(pa.BufferReader(content)).read()
+            table = from_parquet(content)
             manifest = cls(table.replace_schema_metadata(), table.schema.metadata[b"finished"] == b"true")
             if manifest._metadata() == table.schema.metadata:
                 return manifest

@@ -19,11 +19,16 @@ from actcache.runtime.folders import Folder
 from actcache.runtime.hashes import digest
 from actcache.runtime.threads import map_ahead
 from actcache.store import chunks
-from actcache.store.header import GROUP_FILE, ROLES, Header, damaged, read_file, read_group, write_group
+from actcache.store.header import GROUP_FILE, ROLES, Header, damaged, read_file, read_group, within, write_group
+from actcache.store.spool import spool
 
 PARTS = "parts"
 CHUNK_ROWS = 2048
 WRITE_THREADS = 3
+# How many small files to ask an object store for at once.
+REQUESTS = 16
+# A part that declares more rows must have the chunks for them.
+TRUSTED_ROWS = 1 << 16
 EXAMPLES, TOKENS, THUMBNAILS = "examples.parquet", "tokens.parquet", "thumbnails.parquet"
 ARRAY_FILE = f"states/{GROUP_FILE}"
 CHOICE_COLUMNS = {
@@ -83,7 +88,19 @@ class Part:
         fields = read_group(folder)
         if fields.pop("fingerprint") != header.fingerprint:
             raise damaged(folder, GROUP_FILE, "belongs to a cache with other settings")
-        return cls(folder, header, **fields)
+        part = cls(folder, header, **fields) if fields.keys() == {"rows", "chunk_rows", "compressed", "files"} else None
+        if not (part and part._plausible()):
+            raise damaged(folder, GROUP_FILE, "declares sizes or files that the part cannot have")
+        return part
+
+    def _plausible(self) -> bool:
+        """A stranger's cache could name any path, and any size for us to allocate."""
+        if not (
+            within(self.rows, 1 << 31) and within(self.chunk_rows, 2 * CHUNK_ROWS) and isinstance(self.files, dict)
+        ):
+            return False
+        backed = self.rows <= TRUSTED_ROWS or len((self.folder / "states").names()) > self.chunk_count
+        return backed and self.files.keys() - {THUMBNAILS} == {ARRAY_FILE, EXAMPLES, TOKENS}
 
     @property
     def chunk_count(self) -> int:
@@ -97,16 +114,30 @@ class Part:
         return content
 
     def table(self, name: str) -> pa.Table:
-        return pq.ParquetFile(pa.BufferReader(self.file(name))).read(use_threads=False)
+        try:
+            table = from_parquet(self.file(name), None if name == THUMBNAILS else self.rows)
+            sizes = table["rows"].to_numpy() if name == EXAMPLES else np.array([len(table)])
+            if name == THUMBNAILS or (sizes.sum() == self.rows and 0 < sizes.min() <= sizes.max() <= self.rows):
+                return table
+        except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
+            pass
+        raise damaged(self.folder, name, "is not the table that the part declares")
 
     def chunk(self, stage: int, number: int) -> np.ndarray:
-        """[chunk_rows, width]. Zarr's own reader would fill in for a missing chunk without a word."""
-        name = _chunk_name(self.header.stages.index(stage), number)
-        content = read_file(self.folder, name)
+        """[chunk_rows, width]. One from an object store is fetched once."""
+        if not self.folder.is_remote:
+            return self.fetch(stage, number)[1]
+        key = f"{self.folder.identity}/{stage}/{number}"
+        content, values = self.fetch(stage, number, spool().get(key))
+        spool().put(key, content)
+        return values
+
+    def fetch(self, stage: int, number: int, content: bytes | None = None) -> tuple[bytes, np.ndarray]:
+        """A chunk's bytes and its values, checked. Zarr's own reader would fill in for a missing one without a word."""
+        name, shape = chunk_name(self.header.stages.index(stage), number), (self.chunk_rows, self.header.model.width)
+        content = content or read_file(self.folder, name)
         try:
-            return chunks.decode(content, self.header.dtype, self.compressed).reshape(
-                self.chunk_rows, self.header.model.width
-            )
+            return content, chunks.decode(content, shape, self.header.dtype, self.compressed)
         except (RuntimeError, ValueError):
             raise damaged(self.folder, name, "fails its checksum") from None
 
@@ -117,7 +148,10 @@ def part_folders(cache: Folder) -> list[Folder]:
 
 
 def committed_parts(cache: Folder, header: Header) -> list[Part]:
-    return [Part.read(folder, header) for folder in part_folders(cache) if folder.has(GROUP_FILE)]
+    def read(folder: Folder) -> Part | None:
+        return Part.read(folder, header) if folder.has(GROUP_FILE) else None
+
+    return list(filter(None, map_ahead(read, part_folders(cache), REQUESTS * cache.is_remote)))
 
 
 def write_part(cache: Folder, header: Header, entries: list[Entry], compress: bool) -> None:
@@ -127,17 +161,35 @@ def write_part(cache: Folder, header: Header, entries: list[Entry], compress: bo
     chunk_rows = math.ceil(rows / max(1, round(rows / CHUNK_ROWS)))  # Equal chunks waste no padding.
     try:
         _write_chunks(folder, header, entries, chunk_rows, compress)
-        extent = len(header.stages), rows, header.model.width
-        files = {ARRAY_FILE: chunks.array_metadata(extent, chunk_rows, header.dtype, compress)}
-        files |= {name: to_parquet(table) for name, table in _tables(entries).items()}
-        for file, content in files.items():
-            folder.write(file, content)
-        shape = {"rows": rows, "chunk_rows": chunk_rows, "compressed": compress}
-        digests = {file: digest(content) for file, content in files.items()}
-        write_group(folder, {"fingerprint": header.fingerprint, **shape, "files": digests})
+        tables = {name: to_parquet(table) for name, table in _tables(entries).items()}
+        commit_part(folder, header, rows, chunk_rows, compress, tables)
     except Exception:
         (cache / PARTS).remove(name)  # On a full disk, this gives the space back.
         raise
+
+
+def commit_part(
+    folder: Folder, header: Header, rows: int, chunk_rows: int, compressed: bool, tables: dict[str, bytes]
+) -> None:
+    """Write all that follows the chunks."""
+    extent = len(header.stages), rows, header.model.width
+    files = {ARRAY_FILE: chunks.array_metadata(extent, chunk_rows, header.dtype, compressed)} | tables
+    for name, content in files.items():
+        folder.write(name, content)
+    shape = {"rows": rows, "chunk_rows": chunk_rows, "compressed": compressed}
+    digests = {name: digest(content) for name, content in files.items()}
+    write_group(folder, {"fingerprint": header.fingerprint, **shape, "files": digests})
+
+
+def from_parquet(content: bytes, most_rows: int | None = None) -> pa.Table:
+    """Raises ValueError for a file that declares far more than its bytes could hold."""
+    file, most_bytes = pq.ParquetFile(pa.BufferReader(content)), (1 << 26) + 1000 * len(content)
+    groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+    if sum(group.num_rows for group in groups) > (most_rows or 16 * len(content)):
+        raise ValueError("too many rows")
+    if sum(group.total_byte_size for group in groups) > most_bytes:
+        raise ValueError("too many bytes")
+    return file.read(use_threads=False)
 
 
 def to_parquet(table: pa.Table) -> bytes:
@@ -156,12 +208,12 @@ def _write_chunks(folder: Folder, header: Header, entries: list[Entry], chunk_ro
                 culprit = next(entry for entry in entries if not chunks.finite(entry.states[slot]))
                 name = culprit.example["example_id"]
                 raise RowError(f"example {name!r}", f"the model's state at stage {stage} is not finite")
-            folder.write(_chunk_name(slot, number), chunks.encode(chunk, compress))
+            folder.write(chunk_name(slot, number), chunks.encode(chunk, compress))
 
     list(map_ahead(write_stage, range(len(header.stages)), WRITE_THREADS))
 
 
-def _chunk_name(slot: int, number: int) -> str:
+def chunk_name(slot: int, number: int) -> str:
     return f"states/c.{slot}.{number}.0"
 
 

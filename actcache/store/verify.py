@@ -28,7 +28,7 @@ def verify(location: Location, *, repair: bool = False) -> Verdict:
     """Check a cache. `repair` also clears interrupted writes, so run it while nothing is extracting."""
     folder = Folder.at(location)
     header = Header.read(folder)
-    parts = {f"{PARTS}/{part.path.rpartition('/')[2]}": part for part in part_folders(folder)}
+    parts = {f"{PARTS}/{part.name}": part for part in part_folders(folder)}
     committed = {name: part for name, part in parts.items() if part.has(GROUP_FILE)}
     checks: dict[str, Callable[[], object]] = {
         MANIFEST_FILE: partial(Manifest.read, folder),
@@ -62,7 +62,7 @@ def _read_part(folder: Folder, header: Header) -> None:
         part.file(name)
     for stage in header.stages:
         for number in range(part.chunk_count):
-            part.chunk(stage, number)
+            part.fetch(stage, number)
 
 
 def _problem(check: Callable[[], object]) -> str | None:

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from actcache.runtime.cards import CARD_FILE, write_card
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder
+from actcache.runtime.stages import format_stages
 from actcache.store.header import GROUP_FILE, READOUT_FILE, TOKENIZER_FILE, Header, write_group
 from actcache.store.manifest import MANIFEST_FILE, Manifest
 from actcache.store.parts import CHUNK_ROWS, EXAMPLES, PARTS, Entry, committed_parts, write_part
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
     from actcache.store.readout import Readout
 
 OWN_FILES = (PARTS, MANIFEST_FILE, READOUT_FILE, TOKENIZER_FILE, GROUP_FILE)
+CONTENTS = (
+    "Beside the states, this holds the model's unembedding and tokenizer, and the dataset's text, columns and "
+    "thumbnails. Share it only where their licences allow."
+)
 PART_BYTES = 1 << 26
 MAX_PART_EXAMPLES = 1 << 14
 # A part is also closed by the clock, so that a kill costs about a tenth of the time spent, within these bounds.
@@ -28,7 +34,7 @@ def stored_header(folder: Folder) -> Header | None:
     """The header of the cache in the folder, or None if a new cache may go there."""
     if folder.has(GROUP_FILE):
         return Header.read(folder)
-    if folder.fs.isfile(folder.path) or any(name[0] != "." for name in folder.names()):
+    if folder.is_file() or any(name[0] != "." and name != CARD_FILE for name in folder.names()):
         raise ActcacheError(f"{folder} exists and is not a cache; name a new or empty folder")
     return None
 
@@ -58,6 +64,13 @@ def begin(folder: Folder, header: Header, manifest: Manifest, readout: "Readout 
         folder.write(READOUT_FILE, readout.to_bytes())
     if not folder.has(TOKENIZER_FILE):
         folder.write(TOKENIZER_FILE, tokenizer.encode())
+    facts: dict[str, object] = {
+        "model": header.model.name,
+        "revision": header.model.revision,
+        "stages": format_stages(header.stages),
+    }
+    facts |= {"dtype": header.dtype, "positions": header.settings.get("positions"), "records": len(manifest.records)}
+    write_card(folder, "A cache of residual states", facts, "open", CONTENTS)
 
 
 class Writer:

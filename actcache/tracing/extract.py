@@ -16,6 +16,7 @@ from actcache.data.index import ExampleIndex
 from actcache.data.sources import Data, open_source
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder, Location
+from actcache.runtime.ranks import Ranks, together
 from actcache.runtime.stages import choose_stages
 from actcache.store.writer import stored_header
 from actcache.tracing.settings import DOCUMENT_WINDOW, ExtractSettings, ModelSettings, take_options
@@ -46,17 +47,17 @@ def extract(model: "Model | Location", data: Data, out: Location, **options: Any
     """
     folder = Folder.at(out)
     stored = stored_header(folder)
-    with _job(model, data, options) as job:
+    with together() as ranks, _job(model, data, options) as job:
         from actcache.tracing.filling import fill
 
-        return fill(job, folder, None if job.settings.overwrite else stored)
+        return fill(job, folder, None if job.settings.overwrite else stored, ranks)
 
 
 def capture(model: "Model", data: Data, **options: Any) -> "Cache":
     with _job(model, data, options) as job:
         from actcache.tracing.filling import fill
 
-        return fill(job, Folder.in_memory("the capture"), None, bundled=False)
+        return fill(job, Folder.in_memory("the capture"), None, Ranks(), bundled=False)
 
 
 def preview(model: "Model | Location", data: Data, **options: Any) -> "Preview":

@@ -13,11 +13,12 @@ from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder
 from actcache.runtime.hashes import digest
 from actcache.runtime.progress import notify, progress
+from actcache.runtime.ranks import Ranks
 from actcache.runtime.threads import map_ahead
 from actcache.store.cache import Cache
 from actcache.store.contents import Contents
 from actcache.store.header import Header
-from actcache.store.manifest import Manifest
+from actcache.store.manifest import MANIFEST_FILE, Manifest
 from actcache.store.parts import Entry
 from actcache.store.tensors import to_stored
 from actcache.store.writer import Writer, begin, clear, stored_examples
@@ -33,7 +34,7 @@ LIBRARIES = ("torch", "transformers", "nnsight", "tokenizers", "zarr")
 AMPLE = 4
 
 
-def fill(job: Job, folder: Folder, stored: Header | None, bundled: bool = True) -> Cache:
+def fill(job: Job, folder: Folder, stored: Header | None, ranks: Ranks, bundled: bool = True) -> Cache:
     """Unless `bundled`, the cache borrows the model's readout and keeps no copy of it."""
     index, checkpoint, tokenizer = job.index, job.checkpoint, job.checkpoint.encoder.tokenizer.json
     settings, tokenizer_digest = _settings(job), digest(tokenizer.encode())
@@ -53,23 +54,39 @@ def fill(job: Job, folder: Folder, stored: Header | None, bundled: bool = True) 
         tokenizer_digest,
         libraries,
     )
-    if job.settings.overwrite:
-        clear(folder)
     manifest = Manifest.of(index.manifest())
-    begin(folder, header, manifest, model.readout if bundled else None, tokenizer)
+    ranks.gather()  # All have read what was stored.
+    if ranks.leads:
+        if job.settings.overwrite:
+            clear(folder)
+        begin(folder, header, manifest, model.readout if bundled else None, tokenizer)
+    if ranks.size > 1:
+        ranks.gather()
+        if not (folder.has(MANIFEST_FILE) and _lists(folder, manifest)):
+            raise ActcacheError(f"rank {ranks.rank} has other data than rank 0, or another {folder}; share both")
+        Header.read(folder).require(header.recipe, folder)
+        index.keep_share(ranks.rank, ranks.size)
     # A model on the CPU has every core, and a thread that takes one away stalls the others at each operation.
-    _trace(job, model, Writer(folder, header, job.settings.compress, overlap=model.device.type != "cpu"))
-    if not Manifest.read(folder).records["digest"].equals(manifest.records["digest"]):
-        raise ActcacheError(f"another run has since begun to extract other data into {folder}; let it finish")
-    Manifest.of(index.manifest())._replace(finished=True).write(folder)
+    _trace(job, model, Writer(folder, header, job.settings.compress, overlap=model.device.type != "cpu"), ranks)
+    for share in ranks.gather(index.skipped()):
+        index.mark_skipped(share)
+    if ranks.leads:
+        if not _lists(folder, manifest):
+            raise ActcacheError(f"another run has since begun to extract other data into {folder}; let it finish")
+        Manifest.of(index.manifest())._replace(finished=True).write(folder)
+    ranks.gather()
     cache = Cache(Contents(folder))
     if not bundled:
         cache.contents.readout = model.readout
-    if skipped := cache.skipped:
+    if (skipped := cache.skipped) and ranks.leads:
         notify(f"skipped {len(skipped):,} bad records, listed by `actcache info`; the first is {skipped[0]}")
     if not len(cache):
         raise ActcacheError(f"{index.name} has no usable record; {skipped[0]}")
     return cache
+
+
+def _lists(folder: Folder, manifest: Manifest) -> bool:
+    return Manifest.read(folder).records["digest"].equals(manifest.records["digest"])
 
 
 def _settings(job: Job) -> dict[str, Any]:
@@ -100,10 +117,10 @@ def _require_space(job: Job, folder: Folder) -> None:
         )
 
 
-def _trace(job: Job, model: Model, writer: Writer) -> None:
+def _trace(job: Job, model: Model, writer: Writer, ranks: Ranks) -> None:
     runner = Runner(model, job.stages, job.settings.positions, job.settings.batch_tokens)
     encode = partial(encode_pool, encoder=job.checkpoint.encoder, settings=job.settings)
-    with progress("extract", job.index.count_pending(), "examples") as advance, writer:
+    with progress("extract", job.index.count_pending(), "examples", ranks) as advance, writer:
         for pool in map_ahead(encode, gather_pools(job.index.pending()), ahead=int(writer.overlap)):
             for batch in runner.run(pool.prompts):
                 writer.add([_entry(traced) for traced in batch])

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from actcache.runtime.devices import choose_device
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder, Location
 from actcache.runtime.progress import progress
+from actcache.runtime.ranks import together
 from actcache.runtime.splits import Split
 from actcache.runtime.stages import choose_stages
 from actcache.runtime.threads import map_ahead
@@ -62,18 +63,22 @@ def fit_template(
     else:
         raise ActcacheError("give a cache, or a lens to start --from and a new --ridge or --shrinkage")
 
-    with torch.no_grad(), progress("fit", len(lens.stages), "stages") as advance:
+    with (
+        torch.no_grad(),
+        together(out is not None) as ranks,
+        progress("fit", len(ranks.share(lens.stages)), "stages", ranks) as advance,
+    ):
 
         def solve(stage: int) -> Templates:
             templates = lens.solve(stage)
             advance(1)
             return templates
 
-        if out is not None:
-            replace(lens, solve=solve).save(out, overwrite=overwrite)
-            return _base(out)  # type: ignore[return-value]
-        solved = {stage: (solve(stage), lens.moments(stage).to("cpu")) for stage in lens.stages}
-    return replace(lens, solve=lambda at: solved[at][0], moments=lambda at: solved[at][1], folders=frozenset())
+        if out is None:
+            solved = {stage: (solve(stage), lens.moments(stage).to("cpu")) for stage in lens.stages}
+            return replace(lens, solve=lambda at: solved[at][0], moments=lambda at: solved[at][1], folders=frozenset())
+        replace(lens, solve=solve).save(out, overwrite=overwrite, ranks=ranks)
+    return cast(TemplateLens, load(out))
 
 
 class Fit:

@@ -23,6 +23,7 @@ from actcache.lenses.template.moments import Moments
 from actcache.lenses.template.whitening import Templates, whiten
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder, Location
+from actcache.runtime.ranks import Ranks
 from actcache.runtime.sealed import Sealed
 from actcache.runtime.stages import choose_stages
 from actcache.runtime.tables import json_lines
@@ -91,16 +92,18 @@ class TemplateLens(Lens):
             folders=frozenset([sealed.folder.identity]),
         )
 
-    def save(self, location: Location, *, overwrite: bool = False) -> None:
+    def save(self, location: Location, *, overwrite: bool = False, ranks: Ranks | None = None) -> None:
+        """Given `ranks`, each works out and writes a share of the stages."""
+
         def files() -> Iterator[tuple[str, bytes]]:
             yield WORDS_FILE, json_lines(entry._asdict() for entry in self.entries)
-            for stage in self.stages:
+            for stage in (ranks or Ranks()).share(self.stages):
                 yield f"templates-{stage}.safetensors", self.solve(stage).to_bytes()
                 yield f"moments-{stage}.safetensors", self.moments(stage).to_bytes()
 
         if Folder.at(location).identity in self.folders:
             raise ActcacheError(f"this lens is read from {location}, so it cannot replace it; choose another folder")
-        write_lens(self, "template", files(), location, overwrite)
+        write_lens(self, "template", files(), location, overwrite, ranks)
 
     @property
     def stages(self) -> list[int]:

@@ -1,6 +1,5 @@
 """Fit a tuned lens from a cache: split the groups, run a recipe over the stages, and keep what is finished."""
 
-import json
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -13,8 +12,9 @@ from actcache.lenses.exposure import Exposure, split_cache
 from actcache.lenses.files import require_room
 from actcache.lenses.settings import FitSettings
 from actcache.lenses.tuned.fast import FastRecipe
-from actcache.lenses.tuned.lens import TunedLens, from_bytes, to_bytes
+from actcache.lenses.tuned.lens import TunedLens
 from actcache.lenses.tuned.sgd import SgdRecipe
+from actcache.lenses.tuned.shelf import Shelf
 from actcache.lenses.tuned.training import VALIDATION_TOKENS, Fitted, Validation, subsample
 from actcache.lenses.tuned.vocabulary import Vocabulary
 from actcache.runtime.devices import choose_device
@@ -23,6 +23,7 @@ from actcache.runtime.folders import Folder, Location
 from actcache.runtime.hashes import digest, digest_json
 from actcache.runtime.history import Entry, tracking
 from actcache.runtime.progress import progress
+from actcache.runtime.ranks import together
 from actcache.runtime.stages import choose_stages
 from actcache.store.cache import Cache
 
@@ -67,40 +68,46 @@ def fit_tuned(
         "tokens_held_back": int((~usable).sum()),
     }
     shelf = None if out is None else Folder.at(out) / UNFINISHED / _job_name(cache, settings)
-    with tracking(settings.wandb, fit | {"model": cache.header.model.name}) as log:
-        done = _run(recipe, stages, shelf, log)
-    lens = TunedLens.on(
-        cache,
-        "tuned lens",
-        {stage: done[stage].translator for stage in stages},
-        seen=Exposure.of(cache, split),
-        fit=fit | {"stages": [done[stage].summary for stage in stages]},
-        history=[entry for stage in stages for entry in done[stage].history],
-    )
-    if out is not None:
-        lens.save(out, overwrite=overwrite)
-        Folder.at(out).remove(UNFINISHED)
+    with together(out is not None) as ranks:
+        with tracking(settings.wandb and ranks.leads, fit | {"model": cache.header.model.name}) as log:
+            done = _run(recipe, stages, Shelf(shelf, ranks), log)
+        lens = TunedLens.on(
+            cache,
+            "tuned lens",
+            {stage: done[stage].translator for stage in stages},
+            seen=Exposure.of(cache, split),
+            fit=fit | {"stages": [done[stage].summary for stage in stages]},
+            history=[entry for stage in stages for entry in done[stage].history],
+        )
+        ranks.gather()  # All have read the shelf.
+        if out is not None and ranks.leads:
+            lens.save(out, overwrite=overwrite)
+            Folder.at(out).remove(UNFINISHED)
     return lens
 
 
 def _run(
-    recipe: FastRecipe | SgdRecipe, stages: list[int], shelf: Folder | None, log: Callable[[Entry], None]
+    recipe: FastRecipe | SgdRecipe, stages: list[int], shelf: Shelf, log: Callable[[Entry], None]
 ) -> dict[int, Fitted]:
-    done = {stage: _unshelve(shelf, stage) for stage in stages if shelf and shelf.has(f"{stage}.json")}
-    left = [stage for stage in stages if stage not in done]
+    left, done = [stage for stage in shelf.ranks.share(stages) if not shelf.has(stage)], {}
+    if any(shelf.ranks.gather(left)) and isinstance(recipe, SgdRecipe):
+        recipe.consult_teacher(shelf.divide)
     rounds = -(-len(left) // recipe.stages_at_once)
-    with progress("fit", len(left) * recipe.steps, "stage steps") as advance:
-        for together in (left[first::rounds] for first in range(rounds)):
+    with progress("fit", len(left) * recipe.steps, "stage steps", shelf.ranks) as advance:
+        for stack in (left[first::rounds] for first in range(rounds)):
             start = time.monotonic()
-            results = recipe.fit(together, advance)
+            results = recipe.fit(stack, advance)
             peak = torch.cuda.max_memory_allocated(recipe.device) / 2**30 if recipe.device.type == "cuda" else None
-            cost = {"seconds": (time.monotonic() - start) / len(together), "peak_gpu_gib": peak}
-            for stage, fitted in zip(together, results, strict=True):
+            cost = {"seconds": (time.monotonic() - start) / len(stack), "peak_gpu_gib": peak}
+            for stage, fitted in zip(stack, results, strict=True):
                 done[stage] = fitted._replace(summary=fitted.summary | cost)
-                if shelf:
-                    _shelve(shelf, stage, done[stage])
+                shelf.put(stage, done[stage])
                 for entry in fitted.history:
                     log(entry)
+    for stage in (stage for stage in stages if stage not in done):  # Another rank's, or an earlier run's.
+        done[stage] = shelf.take(stage)
+        for entry in done[stage].history:
+            log(entry)
     return done
 
 
@@ -109,13 +116,3 @@ def _job_name(cache: Cache, settings: FitSettings) -> str:
     examples = digest("".join(cache.contents.examples["digest"].to_pylist()).encode(), cache.rows.tobytes())
     options = asdict(replace(settings, stages=None, device=None, wandb=False))
     return digest_json([actcache.__version__, cache.header.fingerprint, examples, options])
-
-
-def _shelve(shelf: Folder, stage: int, fitted: Fitted) -> None:
-    shelf.write(f"{stage}.safetensors", to_bytes({stage: fitted.translator}))
-    shelf.write(f"{stage}.json", json.dumps([fitted.summary, fitted.history]).encode())
-
-
-def _unshelve(shelf: Folder, stage: int) -> Fitted:
-    translators = from_bytes(shelf.read(f"{stage}.safetensors"), [stage])
-    return Fitted(translators[stage], *shelf.read_json(f"{stage}.json"))

@@ -34,8 +34,8 @@ Reader = Callable[[Folder, Cache], Translators]
 
 
 def find_reader(folder: Folder) -> Callable[[Cache], TunedLens] | None:
-    if folder.fs.isfile(folder.path):
-        folder, name = folder.parent, folder.path.rpartition("/")[2]
+    if folder.is_file():
+        folder, name = folder.parent, folder.name
         if name.endswith(".pt") and name != PARAMS_FILE and not STAGE_FILE.fullmatch(name):
             return partial(_assemble, "Jacobian lens", partial(_jacobians, name=name), folder)
     for place in (folder, folder / "translators"):

@@ -1,7 +1,6 @@
 """The published recipe of VLM-MCQA (github.com/DivyG007/vlm-mcqa), on the fused loss."""
 
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -80,17 +79,21 @@ class SgdRecipe:
             advance(1)
         return Fitted(kept, summarise(stage, logit_lens, best, best_step, self.steps), history)
 
-    @cached_property
-    def _teacher(self) -> list[Tensor]:
-        """Every training token's final state and moments, computed once for all stages and steps."""
+    def consult_teacher(self, divide: Callable[..., Iterator[dict[str, Tensor]]]) -> None:
+        """Hold every training token's final state and moments, computed once for all stages, steps and ranks."""
         final = hold(self.training, self.training.final_stage)
         shapes = (len(final),), (len(final), 0 if self.vocabulary.softcap else final.shape[1])
         logsumexp, mean = (torch.from_numpy(allocate(shape, "float32")) for shape in shapes)
-        for start in range(0, len(final), BLOCK_ROWS):
-            block = slice(start, start + BLOCK_ROWS)
-            moments = Teacher.of(self.readout.standardise(final[block].to(self.device)), self.vocabulary).softmax
-            logsumexp[block], mean[block] = moments.logsumexp, moments.mean
-        return [final, logsumexp, mean]
+
+        def moments(start: int) -> dict[str, Tensor]:
+            z = self.readout.standardise(final[start : start + BLOCK_ROWS].to(self.device))
+            softmax = Teacher.of(z, self.vocabulary).softmax
+            return {"logsumexp": softmax.logsumexp.cpu(), "mean": softmax.mean.cpu()}
+
+        starts = range(0, len(final), BLOCK_ROWS)
+        for start, found in zip(starts, divide(moments, starts), strict=True):
+            logsumexp[start : start + BLOCK_ROWS], mean[start : start + BLOCK_ROWS] = found["logsumexp"], found["mean"]
+        self._teacher = [final, logsumexp, mean]
 
 
 def backward(translator: Translator, h: Tensor, teacher: Teacher, readout: Readout, vocabulary: Vocabulary) -> Tensor:
