@@ -2,6 +2,7 @@
 
 import sys
 
+from benchmarks.commands import commands
 from benchmarks.extraction import mixed, unrelated, variants
 from benchmarks.harness import describe_machine
 from benchmarks.laya import laya
@@ -11,7 +12,8 @@ from benchmarks.scale import scale
 from benchmarks.template import template, template_scale
 
 BENCHMARKS = {
-    each.__name__: each for each in (variants, unrelated, mixed, scale, loss, template, template_scale, laya, ranks)
+    each.__name__: each
+    for each in (variants, unrelated, mixed, scale, loss, template, template_scale, laya, ranks, commands)
 }
 
 if sys.argv[1:] and not BENCHMARKS.keys() >= set(sys.argv[1:]):

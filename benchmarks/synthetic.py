@@ -1,6 +1,7 @@
 """Caches of made-up states, for sizes that no model here can produce."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from actcache.runtime.folders import Folder
 from actcache.runtime.hashes import digest
 from actcache.store.header import ROLES, Header, ModelIdentity
 from actcache.store.manifest import Manifest
-from actcache.store.parts import Entry
+from actcache.store.parts import Entry, write_part
 from actcache.store.readout import Readout, Reference
 from actcache.store.tensors import to_stored
 from actcache.store.writer import Writer, begin
@@ -28,7 +29,17 @@ def random_readout(size, width, softcap=0.0):
     )
 
 
-def write_cache(location, readout, layers, tokens, states, example_tokens=64, columns=lambda number: "{}", settings=()):
+def write_cache(
+    location,
+    readout,
+    layers,
+    tokens,
+    states,
+    example_tokens=64,
+    columns=lambda number: "{}",
+    settings=(),
+    part_tokens=None,
+):
     """`states(count)` gives a [count, d] tensor for each stage from 0; `columns(number)`, an example's JSON."""
     folder, tokenizer = Folder.at(location), Tokenizer(models.WordLevel({"?": 0}, "?")).to_str()
     model, stages = ModelIdentity("synthetic", None, "0", layers, len(readout.gain)), list(range(len(states(1))))
@@ -37,12 +48,14 @@ def write_cache(location, readout, layers, tokens, states, example_tokens=64, co
     begin(folder, header, Manifest.of((name, name, None) for name in names), readout, tokenizer)
     table = {"position": at, "token_id": 0 * at, "role": 0 * at + ROLES.index("user"), "last": at == at[-1]}
     table |= {"causal": at >= 0, "next_token_id": 0 * at - 1, "trainable": at >= 0}
+    step = (part_tokens or BLOCK) // example_tokens
     with Writer(folder, header) as writer:
-        for start in range(0, len(names), BLOCK // example_tokens):
-            some = names[start : start + BLOCK // example_tokens]
+        add = partial(write_part, folder, header, compress=False) if part_tokens else writer.add
+        for start in range(0, len(names), step):
+            some = names[start : start + step]
             block = to_stored(torch.stack(states(len(some) * example_tokens)).bfloat16())
             rows = [
                 {"example_id": n, "digest": n, "group": n, "subjects": [n], "columns": columns(int(n))} for n in some
             ]
-            writer.add([Entry(row, table, h, {}) for row, h in zip(rows, np.split(block, len(some), 1), strict=True)])
+            add([Entry(row, table, h, {}) for row, h in zip(rows, np.split(block, len(some), 1), strict=True)])
     return actcache.open(location)

@@ -149,11 +149,14 @@ class Head:
             )
         return layout
 
+    def show(self, item: Item, order: Order, features: Features, strict: bool = False) -> Shown:
+        return Shown(item.state.images, self.lay_out(item, features, strict).row(order))
+
     def logits(
         self, pairs: Sequence[tuple[Item, Order]], features: Features, *, strict: bool = False, edit: Edit | None = None
     ) -> Float[Tensor, "rows options"]:
         """For each item shown in an order, its logits in the labels' own order, with gradients and no temperature."""
-        shown = [Shown(item.state.images, self.lay_out(item, features, strict).row(order)) for item, order in pairs]
+        shown = [self.show(item, order, features, strict) for item, order in pairs]
         states, device = dict(self.reader.read(shown, features, edit)), self.backbone.device
         h = pad_sequence([states[number] for number in range(len(shown))], batch_first=True).to(device)
         padding = torch.arange(h.shape[1]) >= torch.tensor([[len(row.ids)] for _, row in shown])

@@ -1,17 +1,21 @@
 """AdamW on float32 copies of what trains, since bfloat16 would round a small step away."""
 
 import math
+from collections.abc import Iterable
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
 
-from actcache.heads.features import tower_path
-from actcache.heads.laya import Head
-from actcache.heads.settings import TrainSettings
+from actcache.heads.datasets import Item
+from actcache.heads.features import Features, tower_path
+from actcache.heads.laya import Head, Order
+from actcache.heads.settings import TYPES, TrainSettings
 
 WEIGHT_DECAY = 0.01
 GRADIENT_CLIP = 1.0
 WARM_UP = 0.03
+CENTRING_QUESTIONS = 48
 
 
 class Optimiser:
@@ -64,6 +68,21 @@ class Optimiser:
         for name, value in self.backbone.items():
             if value.dtype != torch.float32:
                 value.copy_(self.masters[name])
+
+
+@torch.no_grad()
+def centre(head: Head, drawn: Iterable[tuple[Item, Order]], features: Features) -> None:
+    """Start each type's embedding at minus the mean state of its markers.
+
+    Every marker is the same token, so nine tenths of its state's length is common to all. From a random start the
+    head's norms see little else, and training stays at chance for hundreds of steps.
+    """
+    pairs = list(islice(drawn, CENTRING_QUESTIONS))
+    shown = [head.show(item, order, features) for item, order in pairs]
+    means = {at: h[shown[at].row.markers].float().mean(0) for at, h in head.reader.read(shown, features)}
+    for embedding, kind in zip(head.network.type_emb.weight, TYPES, strict=True):
+        own = [mean for at, mean in means.items() if pairs[at][0].question.type == kind]
+        embedding.copy_(-torch.stack(own or list(means.values())).mean(0))
 
 
 def unfreeze(head: Head, settings: TrainSettings) -> dict[str, nn.Parameter]:

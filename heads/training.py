@@ -23,7 +23,7 @@ from actcache.heads.laya import Head, Training
 from actcache.heads.learner import Learner
 from actcache.heads.metrics import MIN_ROWS, Answers, fit_temperatures
 from actcache.heads.objective import SAMPLES
-from actcache.heads.optimiser import Optimiser
+from actcache.heads.optimiser import Optimiser, centre
 from actcache.heads.sampling import draw
 from actcache.heads.settings import HeadSettings, TrainSettings
 from actcache.runtime.errors import ActcacheError
@@ -98,13 +98,14 @@ class Run:
         everything = [item for items in datasets for item in items]
         ties = (item.subjects for item in everything if len(item.subjects) > 1 and item.group == item.subjects[0])
         self.split = split_groups((item.group for item in everything), settings.seed, ties)
-        training, ranks = set(self.split.training), {group: rank for rank, group in enumerate(self.split.validation)}
+        training, order = set(self.split.training), {group: at for at, group in enumerate(self.split.validation)}
         self.datasets = [[item for item in items if item.group in training] for items in datasets]
         if not all(self.datasets):
             raise ActcacheError("one of the datasets is so small that the split leaves it nothing to train on")
-        self.held_out = sorted((item for item in everything if item.group in ranks), key=lambda item: ranks[item.group])
+        self.held_out = sorted((item for item in everything if item.group in order), key=lambda item: order[item.group])
         self.size = settings.batch * settings.accumulate
         self.steps = settings.steps or math.ceil(settings.epochs * sum(map(len, self.datasets)) / self.size)
+        centre(head, draw(self.datasets, [1] * len(self.datasets), settings.seed), features)
         self.optimiser = Optimiser(head, settings)
         self.learner = Learner(
             head, features, list(self.optimiser.live.values()), settings.objective == "rlcd", ranks

@@ -125,7 +125,8 @@ def dying(after):
     return (
         "import os, itertools, actcache.store.writer as w, actcache.cli as c; w.MAX_PART_EXAMPLES = 1; "
         "write, n = w.write_part, itertools.count(); "
-        f"w.write_part = lambda *a: os.kill(os.getpid(), 9) if os.environ['RANK'] == '1' and next(n) == {after} else write(*a); "
+        f"due = lambda: os.environ['RANK'] == '1' and next(n) == {after}; "
+        "w.write_part = lambda *a: os.kill(os.getpid(), 9) if due() else write(*a); "
         "c.main()"
     )
 

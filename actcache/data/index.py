@@ -93,8 +93,9 @@ class ExampleIndex:
     def keep_share(self, rank: int, size: int) -> None:
         """Leave the rest to other ranks. A share does not depend on what is done, so ranks need not agree on that."""
         self._db.execute(
-            """WITH firsts AS (SELECT number, min(number) OVER (PARTITION BY coalesce(nullif(image_key, ''), number)) AS first
-                              FROM examples WHERE id IS NOT NULL),
+            """WITH keys AS (SELECT number, coalesce(nullif(image_key, ''), number) AS key
+                             FROM examples WHERE id IS NOT NULL),
+                    firsts AS (SELECT number, min(number) OVER (PARTITION BY key) AS first FROM keys),
                     turns AS (SELECT number, dense_rank() OVER (ORDER BY first) - 1 AS turn FROM firsts)
                UPDATE examples SET done = 1 WHERE number IN (SELECT number FROM turns WHERE turn % ? != ?)""",
             (size, rank),

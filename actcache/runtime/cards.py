@@ -13,6 +13,6 @@ def write_card(folder: Folder, title: str, facts: dict[str, object], opener: str
     if folder.has(CARD_FILE) and MARK.encode() not in folder.read(CARD_FILE):
         return
     listed = "\n".join(f"    {name}: {json.dumps(value)}" for name, value in facts.items())
-    usage = f'```python\nimport actcache\n\nactcache.{opener}("hf://OWNER/NAME")  # hf://datasets/OWNER/NAME for a dataset\n```'
+    usage = f'```python\nimport actcache\n\nactcache.{opener}("hf://datasets/OWNER/NAME")\n```'
     parts = "---\ntags:\n- actcache\n- interpretability\n---", MARK, f"# {title}", listed, usage, contents
     folder.write(CARD_FILE, ("\n\n".join(parts) + "\n").encode())

@@ -47,7 +47,7 @@ def test_a_forgotten_window_is_caught_when_a_prompt_first_outgrows_it(tiny, tmp_
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "paligemma2"])
 def test_a_model_that_cannot_reuse_features_runs_plainly(family, tiny, records, tmp_path, monkeypatch):
     right = Model.decoder_inputs
-    monkeypatch.setattr(Model, "decoder_inputs", lambda *given, reuse=True: {} if reuse else right(*given, reuse=False))
+    monkeypatch.setattr(Model, "decoder_inputs", lambda model, prompt, *reused: {} if reused else right(model, prompt))
     cache = actcache.extract(tiny(family), records, tmp_path, dtype="float32")
     Plain(tiny(family)).assert_matches(cache, records)
     assert cache.causal == (family != "paligemma2")
