@@ -22,8 +22,8 @@ CHOICE = {"type": "choice", "instructions": "What is this?", "criteria": CLASSES
 SCORE = {"type": "score", "instructions": "How bright is it?", "criteria": ["dark", "grey", "bright"]}
 
 
-def write_split(folder, name, count):
-    """Three questions an image. Brightness is the mean of the item's own pixels, in thirds."""
+def write_split(folder, name, count, every):
+    """The choice for each image, and all three questions for one in `every`. Brightness is that of the item's pixels."""
     pixels, labels = (
         np.frombuffer(gzip.decompress((SOURCE / f"{name}-{kind}-ubyte.gz").read_bytes()), np.uint8, offset=offset)
         for kind, offset in (("images-idx3", 16), ("labels-idx1", 8))
@@ -39,10 +39,10 @@ def write_split(folder, name, count):
             "criteria": {"false": "no", "true": "yes"},
         }
         level = int(np.digitize(image[image > 10].mean(), [135, 175]))
-        asked = [(CHOICE, label), (SCORE, level), (noul, int(named == label))]
+        asked = [(CHOICE, label), (SCORE, level), (noul, int(named == label))][: 1 if number % every else 3]
         records += [{"image": path, "question": question, "label": answer} for question, answer in asked]
     (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    return records[::3]
+    return [record for record in records if record["question"] == CHOICE]
 
 
 def zero_shot(folder, records):
@@ -71,5 +71,5 @@ def zero_shot(folder, records):
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    write_split(Path(sys.argv[1]), "train", 3000)
-    zero_shot(Path(sys.argv[1]), write_split(Path(sys.argv[1]), "t10k", 500)[:200])
+    write_split(Path(sys.argv[1]), "train", 2500, 4)
+    zero_shot(Path(sys.argv[1]), write_split(Path(sys.argv[1]), "t10k", 600, 2)[:200])

@@ -1,4 +1,4 @@
-"""AdamW on float32 copies of what trains, since bfloat16 would round a small step away."""
+"""SOAP for the head's matrices and AdamW for the rest, on float32 copies, since bfloat16 rounds a small step away."""
 
 import math
 from collections.abc import Iterable
@@ -11,6 +11,7 @@ from actcache.heads.datasets import Item
 from actcache.heads.features import Features, tower_path
 from actcache.heads.laya import Head, Order
 from actcache.heads.settings import TYPES, TrainSettings
+from actcache.heads.soap import Soap
 
 WEIGHT_DECAY = 0.01
 GRADIENT_CLIP = 1.0
@@ -20,13 +21,20 @@ CENTRING_QUESTIONS = 48
 
 class Optimiser:
     def __init__(self, head: Head, settings: TrainSettings) -> None:
-        self.backbone, self.rates = unfreeze(head, settings), (settings.head_rate, settings.backbone_rate)
+        self.backbone = unfreeze(head, settings)
         self.live = {f"network.{name}": value for name, value in head.network.named_parameters()} | self.backbone
         self.masters = {name: value.detach().float() for name, value in self.live.items()}  # A float32 one is its own.
+        own = {name: value for name, value in self.masters.items() if name not in self.backbone}
+        matrices = {name: value for name, value in own.items() if value.ndim == 2 and min(value.shape) > len(TYPES)}
         groups = [
-            [value for name, value in self.masters.items() if (name in self.backbone) == side] for side in (False, True)
+            {"params": [value for name, value in own.items() if name not in matrices], "lr": settings.head_rate},
+            {"params": [self.masters[name] for name in self.backbone], "lr": settings.backbone_rate},
         ]
-        self.adam = torch.optim.AdamW([{"params": group} for group in groups], weight_decay=WEIGHT_DECAY, fused=True)
+        soap = Soap(matrices.values(), settings.head_rate, WEIGHT_DECAY)
+        adam = torch.optim.AdamW(groups, weight_decay=WEIGHT_DECAY, fused=True)
+        self.rules = soap, adam
+        self.rates = [(group, group["lr"]) for rule in self.rules for group in rule.param_groups]
+        self.moments = {name: (soap if name in matrices else adam).state[value] for name, value in self.masters.items()}
 
     def gather(self) -> None:
         """Move the gradients of a backward pass onto the copies, where they add up."""
@@ -38,27 +46,24 @@ class Optimiser:
     def step(self, done: int, steps: int) -> float:
         """Returns the gradient's norm. The rate warms up, and then falls along a cosine to a tenth."""
         factor = min(1, (done + 1) / max(WARM_UP * steps, 1)) * (0.1 + 0.45 * (1 + math.cos(math.pi * done / steps)))
-        for group, rate in zip(self.adam.param_groups, self.rates, strict=True):
+        for group, rate in self.rates:
             group["lr"] = rate * factor
         norm = nn.utils.clip_grad_norm_(self.masters.values(), GRADIENT_CLIP)
-        self.adam.step()
-        self.adam.zero_grad()
+        for rule in self.rules if norm.isfinite() else ():
+            rule.step()
+            rule.zero_grad()
         self._publish()
         return norm.item()
 
     def state(self) -> dict[str, Tensor]:
-        moments = {
-            f"{name}:{key}": value
-            for name, master in self.masters.items()
-            for key, value in self.adam.state[master].items()
-        }
+        moments = {f"{name}:{key}": value for name, state in self.moments.items() for key, value in state.items()}
         return {name: value.cpu() for name, value in (self.masters | moments).items()}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         for full, value in state.items():
             name, _, key = full.partition(":")
             if key:
-                self.adam.state[self.masters[name]][key] = value.to(self.masters[name].device)
+                self.moments[name][key] = value.to(self.masters[name].device)
             else:
                 self.masters[name].copy_(value)
         self._publish()

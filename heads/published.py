@@ -49,17 +49,15 @@ def _load(folder: Folder, config: dict[str, Any], moved: Location | None, option
             for name in (folder / part).names():
                 (Folder.at(scratch) / part).write(name, (folder / part).read(name))
         processor = str(scratch / "processor") if Path(scratch, "processor").exists() else str(moved or base)
-        source = (
-            scratch / "backbone" if full else moved or base
-        )  # A full checkpoint may have fewer layers than its base.
+        # A full checkpoint may have fewer layers than its base.
+        source = scratch / "backbone" if full else moved or base
         backbone = load_backbone(
             source, loading, config.get("image_size"), processor_from=processor, weights=encoder if full else None
         )
     attention = config.get("option_attention", "causal").replace("bidirectional", "block")
     given: dict[str, Any] = {field.name: config[field.name] for field in fields(HeadSettings) if field.name in config}
-    head = Head(
-        backbone, HeadSettings(**given | {"option_attention": None if backbone.checkpoint.masked else attention})
-    )
+    given["option_attention"] = None if backbone.checkpoint.masked else attention
+    head = Head(backbone, HeadSettings(**given))
     head.network.load_state_dict(
         {name.removeprefix("head."): value for name, value in tensors.items() if not name.startswith(IGNORED)}
     )

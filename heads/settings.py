@@ -45,7 +45,7 @@ class TrainSettings:
     """Questions in one forward and backward pass."""
     accumulate: int = 1
     """Batches in one step."""
-    head_rate: float = 1e-4
+    head_rate: float = 1e-3
     backbone_rate: float = 2e-5
     weights: Sequence[float] = ()
     """Each dataset's share of the questions that are drawn. Equal by default, whatever their sizes."""

@@ -151,9 +151,7 @@ class Run:
     def _step(self, step: int, pairs: list[tuple[Item, Any]]) -> Entry:
         torch.manual_seed(random.Random(f"{self.settings.seed}:{step}").getrandbits(63))
         noise, total = torch.randn(SAMPLES, len(pairs), max(len(order) for _, order in pairs)), 0.0
-        torch.manual_seed(
-            torch.initial_seed() + 1 + self.ranks.rank
-        )  # The noise is the batch's; dropout is each rank's.
+        torch.manual_seed(torch.initial_seed() + 1 + self.ranks.rank)  # Unlike the noise, dropout is each rank's own.
         self.head.network.train()
         for start in range(0, len(pairs), self.settings.batch):
             batch = slice(start, start + self.settings.batch)

@@ -10,22 +10,7 @@ import actcache
 from tests.families import save_tiny
 
 transformers.logging.disable_progress_bar()
-WORDS = [
-    "red",
-    "blue",
-    "cat",
-    "dog",
-    "runs",
-    "sleeps",
-    "under",
-    "over",
-    "the",
-    "a",
-    "quick",
-    "table",
-    "why",
-    "not",
-]
+WORDS = ["red", "blue", "cat", "dog", "runs", "sleeps", "under", "over", "the", "a", "quick", "table", "why", "not"]
 
 
 def sentences(count, seed=0, longest=12):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 from contextlib import chdir
@@ -29,14 +30,15 @@ def blocks(page):
 
 
 def commands(code):
-    lines = (shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines())
+    lines = (shlex.split(line.partition(" > ")[0], comments=True) for line in code.replace("\\\n", "").splitlines())
     return [words[words.index("actcache") + 1 :] for words in lines if "actcache" in words]
 
 
 def follow(page):
     for language, code in blocks(page):
         if language == "python":
-            exec(code, {})
+            Path(script := f"{hash(code)}.py").write_text(code, encoding="utf-8")  # nnsight reads a trace's source.
+            runpy.run_path(script)
         for words in commands(re.sub(r"--scenes \d+", "--scenes 3", code)) if language == "sh" else ():
             result = run(*words, *["--scenes", 3] * (words == ["demo"]))
             assert result.exit_code == 0, f"{words}: {result.output}"
@@ -114,7 +116,7 @@ def test_examples_in_help_and_commands_that_cannot_run_here_parse():
             command = main
             while isinstance(command, click.Group):
                 command = command.commands[words.pop(0)]
-            command.make_context("actcache", words)
+            command.make_context("actcache", words, **main.context_settings)
 
 
 def reference():

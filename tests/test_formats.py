@@ -1,5 +1,6 @@
 """What a release stored opens, whole, in every later one. The fixtures are never regenerated."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -30,3 +31,13 @@ def test_a_stored_cache_and_lens_open(folder):
     assert words.words == ["cat", "dog", "owl"]
     assert torch.allclose(words(last.states(2), 2), expected["word_scores"], atol=1e-4)
     assert torch.allclose(words.with_ridge("oas")(last.states(2), 2), expected["oas_scores"], atol=1e-4)
+
+
+@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+def test_a_stored_head_opens(folder):
+    head = actcache.heads.load(folder / "head", backbone=folder / "backbone", dtype="float32")
+    stored = json.loads((folder / "answers.json").read_text())
+    answers = head.predict("a cat", stored["questions"])["answers"]
+    for name, field in {"a": "probabilities", "b": "probabilities", "c": "noul"}.items():
+        assert answers[name][field] == pytest.approx(stored["answers"][name][field], abs=2e-4)
+    assert (len(head.history), len(head.training.test_groups)) == (6, 6)

@@ -80,7 +80,7 @@ def test_the_objective_equals_a_naive_transcription():
 
 def test_it_learns_from_the_image_and_is_saved_whole(tiny, tmp_path):
     data, other = write_colours(tmp_path, 160), write_colours(tmp_path, 40, seed=1)
-    options = ["--epochs", 4, "--head-rate", 3e-3, "--backbone-rate", 3e-3, "--dtype", "float32"]
+    options = ["--epochs", 8, "--head-rate", 3e-3, "--backbone-rate", 3e-3, "--dtype", "float32"]
     assert run("laya", "train", tiny("idefics3"), data, "-o", tmp_path / "head", *options).exit_code == 0
     assert "leaving out 288" in run("laya", "eval", tmp_path / "head", data, "-o", tmp_path / "own").stdout
     run("laya", "eval", tmp_path / "head", other, "-o", tmp_path / "eval")
