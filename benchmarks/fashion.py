@@ -23,7 +23,7 @@ SCORE = {"type": "score", "instructions": "How bright is it?", "criteria": ["dar
 
 
 def write_split(folder, name, count, every):
-    """The choice for each image, and all three questions for one in `every`. Brightness is that of the item's pixels."""
+    """The choice for each image, and all three questions for one in `every`. Brightness is the item's own."""
     pixels, labels = (
         np.frombuffer(gzip.decompress((SOURCE / f"{name}-{kind}-ubyte.gz").read_bytes()), np.uint8, offset=offset)
         for kind, offset in (("images-idx3", 16), ("labels-idx1", 8))
@@ -62,10 +62,10 @@ def zero_shot(folder, records):
     cache = model.capture(asked, positions="last", stages=[model.identity.layers], prefill=" Answer:")
     for name, (_, answers) in wordings.items():
         ids, view = [cache.tokenizer.encode(f" {answer}").ids[0] for answer in answers], cache.select(wording=name)
-        right = cache.readout(view.states(cache.final_stage))[:, ids].argmax(1) == torch.tensor(
-            view.examples["label"].to_pylist()
-        )
-        print(f"zero-shot by {name}: {right.float().mean():.1%} of {len(right)} test images")
+        logits = cache.readout(view.states(cache.final_stage))[:, ids]
+        labels = torch.tensor(view.examples["label"].to_pylist())
+        plain, centred = ((each.argmax(1) == labels).float().mean() for each in (logits, logits - logits.mean(0)))
+        print(f"zero-shot by {name}, {len(labels)} images: {plain:.1%}; less each answer's mean logit, {centred:.1%}")
 
 
 if __name__ == "__main__":

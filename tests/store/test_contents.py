@@ -1,0 +1,44 @@
+"""However examples fall into parts and chunks, and however often, a reader sees each once and in the data's order."""
+
+import numpy as np
+import pytest
+
+import actcache
+from actcache.runtime.folders import Folder
+from actcache.store import parts
+from actcache.store.header import Header, ModelIdentity
+from actcache.store.manifest import Manifest
+from actcache.store.writer import begin
+
+
+def entry(number, size):
+    """Each state is its own address: stage, example, position."""
+    at = np.arange(size)
+    tokens = {"position": at, "last": at == size - 1, "causal": at >= 0, "trainable": at >= 0}
+    tokens |= dict.fromkeys(("token_id", "role", "next_token_id"), 0 * at)
+    row = dict.fromkeys(("example_id", "digest", "group"), str(number)) | {"subjects": [], "columns": "{}"}
+    states = np.array([[[stage, number, position] for position in at] for stage in (0, 1)], np.float32)
+    return parts.Entry(row, tokens, states, {})
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rows_are_found_wherever_they_are_stored(seed, tmp_path, monkeypatch):
+    rng, folder = np.random.default_rng(seed), Folder.at(tmp_path)
+    sizes = rng.integers(1, 12, 25).tolist()
+    listed = rng.permutation(len(sizes))[: rng.integers(1, len(sizes))].tolist()  # The others are strays.
+    header = Header(ModelIdentity("made up", None, "0", 1, 3), [0, 1], "float32", {}, "", "", {})
+    begin(folder, header, Manifest.of((str(number), str(number), None) for number in listed), None, "")
+    stored = rng.permutation([*range(len(sizes)), *rng.integers(0, len(sizes), 8)])
+    for some in np.array_split(stored, rng.integers(1, 9)):
+        monkeypatch.setattr(parts, "CHUNK_ROWS", int(rng.integers(1, 40)))
+        parts.write_part(folder, header, [entry(number, sizes[number]) for number in some], bool(rng.integers(2)))
+
+    monkeypatch.undo()
+    cache = actcache.open(tmp_path)
+    expected = np.array([[1, number, position] for number in listed for position in range(sizes[number])])
+    rows = rng.integers(0, len(expected), 60)
+    for view, wanted in ((cache, expected), (cache.take(rows), expected[rows])):
+        assert np.array_equal(view.states(1), wanted)
+        assert list(map(int, view.tokens["example_id"].to_pylist())) == wanted[:, 1].tolist()
+        assert view.tokens["position"].to_pylist() == wanted[:, 2].tolist()
+        assert sorted(np.concatenate(view.blocks(7))) == list(range(len(wanted)))
