@@ -17,7 +17,7 @@ from actcache.cli import options
 @options.where
 @click.option("--last", type=int, metavar="N", help="Only the final N positions.")
 @click.option("--word", "words", multiple=True, help="Rank this word exactly. Repeat it for several.")
-@click.option("--colour", "--color", help="probability, entropy, kl, or a --word.  [default: the top score]")
+@click.option("--colour", "--color", help="probability, entropy, kl, or a --word.  [default: the first --word]")
 @options.overwrite
 def show(
     lens: str, cache: str, out: str | None, where: Any, colour: str | None, overwrite: bool, **chosen: Any

@@ -22,7 +22,7 @@ def main(
     model, lens = actcache.load_model(name), actcache.lenses.load(location)
     band = [stage for stage in lens.stages if 0.38 <= stage / model.identity.layers <= 0.92]
     words = model.capture(prompt).tokenizer
-    old, new = (words.encode(f" {word}", add_special_tokens=False).ids[-1] for word in (source, target))
+    old, new = (words.encode(f" {word}", add_special_tokens=False).ids[0] for word in (source, target))
     clean = {}
     with model.trace(prompt):
         for stage in band:

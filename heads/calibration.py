@@ -43,21 +43,20 @@ def calibrate(
         with Features(head.backbone) as features:
             raw = Answers.of(head, items, features, permutations=n_permutations)
     fold_of = {group: rank % FOLDS for rank, group in enumerate(groups)}
-    folds, before = (
-        np.array([fold_of[item.group] for item in items]),
-        [head.temperature(item.question) for item in items],
-    )
+    folds = np.array([fold_of[item.group] for item in items])
+    before, new = [head.temperature(item.question) for item in items], fit_temperatures(raw)
+    kept = {key: value for key, value in head.training.temperatures.items() if key.partition(":")[0] not in new}
     fitted = [fit_temperatures(raw[folds != fold]) for fold in range(FOLDS)]
     unseen = [fitted[fold].get(kind, old) for fold, kind, old in zip(folds, raw.types, before, strict=True)]
     report = {
-        "temperatures": fit_temperatures(raw),
+        "temperatures": kept | new,
         "fold_temperatures": fitted,
         "questions": len(items),
         "questions_left_out": len(given) - len(items),
         "n_permutations": n_permutations,
         "evidence": _evidence({"raw": raw, "checkpoint": raw.tempered(before), "calibrated_oof": raw.tempered(unseen)}),
     }
-    head.training = replace(head.training, temperatures=report["temperatures"], calibrated_on=names_of(items))  # type: ignore[arg-type]
+    head.training = replace(head.training, temperatures=kept | new, calibrated_on=names_of(items))
     if folder:
         fields = report | {"head": fingerprint(head), "training": asdict(head.training)}
         Sealed.write(folder, CALIBRATION_FILE, FORMAT_VERSION, fields, [])

@@ -1,5 +1,6 @@
 """Questions from files: one a line, as Laya's datasets have them, or several about one `state`."""
 
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,10 @@ from actcache.data.sources import Data, open_source
 from actcache.heads.questions import Question, State
 from actcache.runtime.errors import ActcacheError, blaming
 from actcache.runtime.hashes import digest
+
+GROUPS = ("group", "scene_id", "image_id")
+COLUMNS = {"id", "image", "images", "state", "state_text", "question", "questions", *GROUPS}
+COLUMNS |= {"label", "labels", "target", "targets"}
 
 
 class Item(NamedTuple):
@@ -47,46 +52,63 @@ def read_items(data: Data, scratch: Path, *, labelled: bool = True) -> list[Item
     finder = ImageFinder(source.base, scratch)
     for number, (place, record) in enumerate(source.records):
         with blaming(place):
-            items += _items(lowered(record), place, number, finder, labelled)
+            items += _items(lowered(record), place, number, finder, labelled, source.form)
     if not items:
         raise ActcacheError(f"{source.name} is empty")
     return items
 
 
-def parse_questions(questions: Any) -> dict[str, Question]:
+def parse_questions(questions: Any, form: str = "json") -> dict[str, Question]:
     if not isinstance(questions, Mapping) or not questions:
         raise ActcacheError("`questions` maps each question's id to the question")
     parsed = {}
     for name, question in questions.items():
         with blaming(f"question {name!r}"):
-            parsed[name] = Question.parse(question)
+            parsed[name] = Question.parse(question, form)
     return parsed
 
 
-def _items(record: dict[str, Any], place: str, number: int, finder: ImageFinder, labelled: bool) -> Iterator[Item]:
-    loose = {"image": record["image"]} if record.get("image") is not None else {"images": as_list(record.get("images"))}
-    loose |= {"context": record["state_text"]} if record.get("state_text") else {}
-    if record.get("state") is not None and loose != {"images": []}:
-        raise ActcacheError("it has a `state`, so its images and text belong in there")
-    state = State.parse(loose if record.get("state") is None else record["state"], finder)
+def _items(
+    record: dict[str, Any], place: str, number: int, finder: ImageFinder, labelled: bool, form: str
+) -> Iterator[Item]:
+    state = _state(record, finder)
     if record.get("questions") is not None:
-        questions, labels, targets = parse_questions(record["questions"]), record.get("labels"), record.get("targets")
+        questions, labels, targets = (
+            parse_questions(record["questions"], form),
+            record.get("labels"),
+            record.get("targets"),
+        )
     else:
-        questions = {"question": Question.parse(record.get("question"))}
+        questions = {"question": Question.parse(record.get("question"), form)}
         labels, targets = ({"question": record.get(field)} for field in ("label", "target"))
-    group = next(
-        (str(record[field]) for field in ("group", "scene_id", "image_id") if record.get(field) is not None), ""
-    )
+    group = next((str(record[field]) for field in GROUPS if record.get(field) is not None), "")
+    if isinstance(targets, Mapping) and (strays := targets.keys() - questions.keys()):
+        raise ActcacheError(f"`targets` names {min(strays)!r}, which is not one of the questions")
     for name, question in questions.items():
         item = Item(state, question, place, name, record.get("id", number))
         item = item._replace(group=group or item.subjects[0])
         if labelled:
             if not isinstance(labels, Mapping) or labels.get(name) is None:
                 raise ActcacheError("it has no `label`" if name == "question" else f"`labels` has none for {name!r}")
-            label = question.index_of(labels[name])
+            label = question.index_of(labels[name], form)
             given = targets.get(name) if isinstance(targets, Mapping) else targets
             item = item._replace(label=label, target=_target(given, label, len(question.names)))
         yield item
+
+
+def _state(record: dict[str, Any], finder: ImageFinder) -> State:
+    loose = {"image": record["image"]} if record.get("image") is not None else {"images": as_list(record.get("images"))}
+    loose |= {"context": record["state_text"]} if record.get("state_text") else {}
+    if record.get("state") is not None and loose != {"images": []}:
+        raise ActcacheError("it has a `state`, so its images and text belong in there")
+    state = State.parse(loose if record.get("state") is None else record["state"], finder)
+    unread = [name for name, value in record.items() if name not in COLUMNS and value is not None]
+    missed = [name for name in unread if not state.text or re.match("image|img|photo|picture", name)]
+    if missed and not state.images and record.get("state") is None:
+        raise ActcacheError(
+            f"it has no `image`, and `{missed[0]}` is not read; rename that `image` or `state_text`, or give a `state`"
+        )
+    return state
 
 
 def _target(given: Any, label: int, count: int) -> tuple[float, ...]:

@@ -38,14 +38,12 @@ def evaluate(
             )
         with Features(head.backbone) as features:
             raw = Answers.of(head, items, features, permutations=n_permutations)
-            flipped = (
-                Answers.of(head, items, features, permutations=n_permutations, reverse=True).choices != raw.choices
-            )
+            # Several orders include the reversal, so reversing them would test nothing.
+            turned = Answers.of(head, items, features, reverse=True) if n_permutations == 1 else None
             misled, swapped = np.full(len(items), np.nan), _with_other_images(items)
             if swapped:
-                misled[list(swapped)] = Answers.of(
-                    head, list(swapped.values()), features, permutations=n_permutations
-                ).correct
+                wrong = Answers.of(head, list(swapped.values()), features, permutations=n_permutations)
+                misled[list(swapped)] = wrong.correct
             truncated = sum(bool(head.lay_out(item, features).truncated) for item in items)
     answers = raw.tempered([head.temperature(item.question) for item in items])
     chance = np.array([1 / len(item.question.names) for item in items])
@@ -54,7 +52,7 @@ def evaluate(
         control = misled[chosen & ~np.isnan(misled)]
         return answers[chosen].summary() | {
             "uncalibrated_ece": raw[chosen].summary()["ece"],
-            "flip_rate": float(flipped[chosen].mean()),
+            "flip_rate": float((turned.choices != raw.choices)[chosen].mean()) if turned else None,
             "shuffled_image_accuracy": float(control.mean()) if len(control) else None,
             "chance": float(chance[chosen].mean()),
         }

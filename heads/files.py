@@ -27,9 +27,15 @@ CALIBRATION_FILE = "calibration.json"
 CURVES = {"train_ce": "training cross-entropy", "val_nll": "validation NLL", "val_accuracy": "validation accuracy"}
 
 
+def require_room(folder: Folder, overwrite: bool) -> None:
+    folder.require_vacant(HEAD_FILE, overwrite)
+    if folder.has("lens.json") or folder.has("zarr.json"):
+        raise ActcacheError(f"{folder} is a lens or a cache; give the head a folder of its own")
+
+
 def save(head: Head, location: Location, overwrite: bool) -> None:
     folder = Folder.at(location)
-    folder.require_vacant(HEAD_FILE, overwrite)
+    require_room(folder, overwrite)
     if "weights" not in head.source:
         raise ActcacheError(f"a published head is saved already, at {head.location}; copy that folder")
     fields = {

@@ -47,16 +47,17 @@ class Training:
     seen: list[str] = field(default_factory=list)
     """The groups, and digests of the images and texts, that `evaluate` leaves out."""
     test_groups: list[str] = field(default_factory=list)
+    shared: list[str] = field(default_factory=list)
+    """The digests that the test groups have too: a user's grouping may share an image on purpose."""
     calibrated_on: list[str] = field(default_factory=list)
     summary: dict[str, Any] = field(default_factory=dict)
 
     def unseen(self, items: list[Item], *, calibrated: bool = True) -> list[Item]:
-        """Training's own test groups count as unseen: a user's grouping may share an image on purpose."""
+        """Training's own test groups count as unseen. Their names alone prove nothing: other data may reuse them."""
         seen, tested, used = set(self.seen), set(self.test_groups), set(self.calibrated_on if calibrated else ())
-        named = ((item, [item.group, *item.subjects]) for item in items)
-        return [
-            item for item, names in named if used.isdisjoint(names) and (item.group in tested or seen.isdisjoint(names))
-        ]
+        unshared = seen.difference(self.shared)
+        named = ((item, [item.group, *item.subjects], unshared if item.group in tested else seen) for item in items)
+        return [item for item, names, known in named if used.isdisjoint(names) and known.isdisjoint(names)]
 
 
 class Head:

@@ -103,10 +103,10 @@ class Answers:
 
 
 def fit_temperatures(answers: Answers) -> dict[str, float]:
-    """One for each type. Types with few questions share one, and too few in all give none."""
+    """One for each type that is there. Types with few questions share one, and too few in all give none."""
     if len(answers) < MIN_ROWS:
         return {}
-    parts = {kind: answers[answers.types == kind] for kind in TYPES}
+    parts = {kind: answers[answers.types == kind] for kind in TYPES if kind in answers.types}
     return {kind: _best_temperature(part if len(part) >= MIN_ROWS else answers) for kind, part in parts.items()}
 
 

@@ -48,7 +48,9 @@ class Question(NamedTuple):
     descriptions: tuple[str, ...]
 
     @classmethod
-    def parse(cls, question: Any) -> "Question":
+    def parse(cls, question: Any, form: str = "json") -> "Question":
+        """`form` is that of the question's source."""
+        merged = form == "arrow" and isinstance(question, Mapping) and isinstance(question.get("criteria"), Mapping)
         if isinstance(question, str) and question.lstrip().startswith("{"):  # A table's cell.
             try:
                 question = json.loads(question)
@@ -58,6 +60,10 @@ class Question(NamedTuple):
             raise ActcacheError("a question is an object with a `type`, `instructions` and `criteria`")
         kind, instructions = str(question.get("type")).strip().lower(), question["instructions"]
         require_choice("the question's type", kind, TYPES)
+        if merged and kind == "choice":
+            raise ActcacheError(
+                "Parquet and datasets merge the rows' maps; give `criteria` as a list, or the question as JSON text"
+            )
         options = _options(kind, question.get("criteria"))
         if not 1 <= len(options) <= MAX_OPTIONS:
             raise ActcacheError(f"a question has 1 to {MAX_OPTIONS} options, and this one has {len(options):,}")
@@ -73,12 +79,19 @@ class Question(NamedTuple):
         pairs = zip(self.names, self.descriptions, strict=True)
         return [f"{lead}{name}: {text}" if text or lead else name for name, text in pairs]
 
-    def index_of(self, label: Any) -> int:
-        """Of a label: an index, an option's name, or a truth value."""
+    def index_of(self, label: Any, form: str = "json") -> int:
+        """Of a label: an index, an option's name, a level's text, or a truth value."""
         if self.type == "noul" and str(label).lower() in self.names:
             return self.names.index(str(label).lower())
         if isinstance(label, str) and label in self.names:
-            return self.names.index(label)
+            at = self.names.index(label)
+            if form == "table" and label != str(at) and label in map(str, range(len(self.names))):
+                raise ActcacheError(
+                    f"in a table, the label {label} could be an index or a name; save the file as JSONL"
+                )
+            return at
+        if self.type == "score" and self.descriptions.count(label) == 1:
+            return self.descriptions.index(label)
         return as_index(label, len(self.names), "the label, unless it is an option's name,")
 
 
@@ -89,11 +102,7 @@ def _options(kind: str, criteria: Any) -> list[tuple[Any, Any]]:
             raise ActcacheError("a noul's criteria, if it has any, are texts under `false` and `true`")
         return [(name, given.get(name) or text) for name, text in NOUL_TEXTS.items()]
     if isinstance(criteria, list | tuple):
-        return (
-            [(at, str(text)) for at, text in enumerate(criteria)]
-            if kind == "score"
-            else [(name, "") for name in criteria]
-        )
+        return list(enumerate(map(str, criteria))) if kind == "score" else [(name, "") for name in criteria]
     if kind == "choice" and isinstance(criteria, Mapping):
         return list(criteria.items())
     shape = "a list of levels, lowest first" if kind == "score" else "a list of names, or a map to their descriptions"

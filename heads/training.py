@@ -18,7 +18,7 @@ from actcache.heads.backbones import load_backbone
 from actcache.heads.calibration import names_of
 from actcache.heads.datasets import Item, read_items, scratch_folder
 from actcache.heads.features import Features
-from actcache.heads.files import HEAD_FILE
+from actcache.heads.files import require_room
 from actcache.heads.laya import Head, Training
 from actcache.heads.learner import Learner
 from actcache.heads.metrics import MIN_ROWS, Answers, fit_temperatures
@@ -32,7 +32,7 @@ from actcache.runtime.hashes import digest_json
 from actcache.runtime.history import Entry, tracking
 from actcache.runtime.progress import notify, progress
 from actcache.runtime.ranks import Ranks, together
-from actcache.runtime.splits import split_groups
+from actcache.runtime.splits import split_examples
 from actcache.tracing.settings import ModelSettings, take_options
 
 UNFINISHED = "unfinished"
@@ -63,7 +63,7 @@ def train(
     if settings.weights and len(settings.weights) != len(sources):
         raise ActcacheError(f"there are {len(sources)} datasets and {len(settings.weights)} weights; give one for each")
     if folder:
-        folder.require_vacant(HEAD_FILE, overwrite)
+        require_room(folder, overwrite)
     with together() as ranks, scratch_folder() as scratch, torch.random.fork_rng():
         if settings.batch < ranks.size:
             raise ActcacheError(f"a batch of {settings.batch} cannot be shared among {ranks.size} ranks; raise --batch")
@@ -96,13 +96,14 @@ class Run:
         self.head, self.settings, self.features, self.shelf = head, settings, features, shelf
         self.ranks = ranks
         everything = [item for items in datasets for item in items]
-        ties = (item.subjects for item in everything if len(item.subjects) > 1 and item.group == item.subjects[0])
-        self.split = split_groups((item.group for item in everything), settings.seed, ties)
+        groups, subjects = [item.group for item in everything], [item.subjects for item in everything]
+        self.split = split_examples(groups, subjects, settings.seed)
         training, order = set(self.split.training), {group: at for at, group in enumerate(self.split.validation)}
         self.datasets = [[item for item in items if item.group in training] for items in datasets]
         if not all(self.datasets):
             raise ActcacheError("one of the datasets is so small that the split leaves it nothing to train on")
         self.held_out = sorted((item for item in everything if item.group in order), key=lambda item: order[item.group])
+        self.tested = [item for item in everything if item.group not in training and item.group not in order]
         self.size = settings.batch * settings.accumulate
         self.steps = settings.steps or math.ceil(settings.epochs * sum(map(len, self.datasets)) / self.size)
         centre(head, draw(self.datasets, [1] * len(self.datasets), settings.seed), features)
@@ -175,6 +176,7 @@ class Run:
         result.temperatures |= fitted
         result.seen = names_of([*self.held_out, *(item for items in self.datasets for item in items)])
         result.test_groups = sorted(self.split.test)
+        result.shared = sorted(set(result.seen).intersection(names_of(self.tested)))
         result.summary = asdict(self.settings) | {"steps": self.steps, "validation": answers.summary()}
         return result
 

@@ -25,8 +25,8 @@ CONTENTS = {
 
 def require_room(folder: Folder, overwrite: bool) -> None:
     folder.require_vacant(LENS_FILE, overwrite)
-    if folder.has(GROUP_FILE):
-        raise ActcacheError(f"{folder} is a cache; give the lens a folder of its own")
+    if folder.has(GROUP_FILE) or folder.has("head.json"):
+        raise ActcacheError(f"{folder} is a cache or a head; give the lens a folder of its own")
     # This is a model's file name too, and only a lens or an interrupted save of one may lose it.
     if folder.has(TOKENIZER_FILE) and not folder.has(TRANSLATORS_FILE):
         raise ActcacheError(f"{folder} holds a {TOKENIZER_FILE} that is not a lens's; choose another folder")

@@ -29,7 +29,9 @@ def load(location: Location, *, readout: Cache | Location | None = None) -> Lens
     if reader is None:
         raise ActcacheError(f"{folder} is not a lens: it has no {LENS_FILE}; make one with `actcache fit`")
     if readout is None:
-        raise ActcacheError(f"{folder} holds translators without a readout; pass readout=CACHE, a cache of their model")
+        raise ActcacheError(
+            f"{folder} holds translators without a readout; in Python, pass readout=CACHE, of their model"
+        )
     return reader(actcache.open(readout))
 
 

@@ -101,15 +101,20 @@ def parse_example(record: dict[str, Any], number: int, source: str, finder: Imag
     return Example(name, group, source, turns, field == "text", images, kept, subjects, choices)
 
 
+def text_digest(text: str) -> str:
+    """The subject of an example that is this raw text, or a window of it."""
+    return digest_json([Turn("user", [text])])
+
+
 def _parse_passage(record: dict[str, Any], number: int, source: str, finder: ImageFinder) -> Example:
     record = {key if (key := name.strip().lower()) in PASSAGE else name: value for name, value in record.items()}
     word, text = (_text(record[name] or "", f"`{name}`").rstrip() for name in ("w", "t"))
     if not (word and text):
         raise ActcacheError("a passage needs a word `w` and a text `t`")
     example = parse_example(record | {"text": text}, number, source, finder)
-    return replace(
-        example, passage=True, columns={name: value for name, value in example.columns.items() if name != "text"}
-    )
+    columns = {name: value for name, value in example.columns.items() if name != "text"}
+    subjects = [*filter(None, [_name(record, ("document",))]), *example.subjects]
+    return replace(example, passage=True, columns=columns, subjects=subjects)
 
 
 def _parse_chat(messages: list[Any], loose: list[ImageFile], finder: ImageFinder) -> tuple[list[Turn], list[ImageFile]]:

@@ -23,6 +23,7 @@ Records = Iterator[tuple[str, Any]]
 MAX_LINE_CHARACTERS = 1 << 26
 MAX_TITLE_ROWS = 20
 PLAIN_TEXT = (".txt", ".md", ".rst")
+FORMS = {".csv": "table", ".tsv": "table", ".parquet": "arrow"}
 
 
 class Source(NamedTuple):
@@ -32,6 +33,8 @@ class Source(NamedTuple):
     """What image paths are relative to."""
     documents: bool = False
     """Whether the records are plain-text documents, of any length."""
+    form: str = "json"
+    """Or "table", whose values are all text; or "arrow", which gives a column's maps one list of keys."""
 
 
 def open_source(
@@ -39,7 +42,7 @@ def open_source(
 ) -> Source:
     """Choose the reader for `data`. A table's header is the first row with one of `key_columns`."""
     if not isinstance(data, str | os.PathLike):
-        return Source("the records", _iterable(data), Path())
+        return Source("the records", _iterable(data), Path(), form="arrow" if hasattr(data, "with_format") else "json")
     path, name = Path(data), os.fspath(data)
     suffix = path.suffix.lower()
     readers: dict[str, Callable[[Path], Records]] = {
@@ -52,14 +55,14 @@ def open_source(
     if not path.exists() and (suffix in readers or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)):
         raise ActcacheError(f"{name} does not exist")
     if not path.is_file() and not (path.is_dir() and _holds_only_documents(path)):
-        return Source(name, _dataset(name, subset, split), path)
+        return Source(name, _dataset(name, subset, split), path, form="arrow")
     if subset or split:
         raise ActcacheError(f"--subset and --split are for Hugging Face datasets, and {name} is not one")
     if path.is_dir():
         return Source(name, _documents(path), path, documents=True)
     if suffix not in readers:
         raise ActcacheError(f"cannot tell the format of {name}; its name must end in {', '.join(readers)}")
-    return Source(name, readers[suffix](path), path.parent, documents=suffix in PLAIN_TEXT)
+    return Source(name, readers[suffix](path), path.parent, suffix in PLAIN_TEXT, FORMS.get(suffix, "json"))
 
 
 def _lines(path: Path) -> Iterator[str]:

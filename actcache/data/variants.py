@@ -13,13 +13,13 @@ from actcache.data.fields import name_fields
 from actcache.data.sources import open_source
 from actcache.data.wordings import ALPHABETS, DEFAULT_WORDING, WORDINGS
 from actcache.runtime.errors import ActcacheError, RowError, require_choice
-from actcache.runtime.folders import Folder, Location
+from actcache.runtime.folders import Folder, Location, local_file
 
 
 def make_variants(items: Location, out: Location, *, wording: str = DEFAULT_WORDING, overwrite: bool = False) -> int:
     """Write the variants of each item (`question`, `options`, `answer`) as JSONL, and return their number."""
     require_choice("wording", wording, tuple(WORDINGS))
-    target = Path(out)
+    target = local_file(out)
     folder = Folder.at(target.parent)
     folder.require_vacant(target.name, overwrite)
     source = open_source(items, ["question"])
@@ -50,7 +50,7 @@ def _variants(item: dict[str, Any], number: int, wording: str) -> Iterator[dict[
         raise ActcacheError(f"the answer {answer!r} is not the text of an option")
     names = [item.pop(field, None) for field in ("item_id", "id")]
     name = next((str(name) for name in names if name is not None), str(number))
-    if not any(item.get(field) is not None for field in ("group", "scene_id", "image", "images")):
+    if not any(item.get(field) not in (None, "", []) for field in ("group", "scene_id", "image", "images")):
         item["group"] = name
     for scheme, alphabet in ALPHABETS.items():
         labels = list(alphabet[: len(options)])

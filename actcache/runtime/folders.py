@@ -161,6 +161,12 @@ class Folder:
             raise ActcacheError(f"{self}/{name} exists; choose another folder or pass --overwrite")
 
 
+def local_file(location: Location) -> Path:
+    if "://" in os.fspath(location):
+        raise ActcacheError("this writes a local file; give a path, not a URL")
+    return Path(location)
+
+
 def _place_first(draft: Path, target: Path) -> None:
     try:
         os.link(draft, target)

@@ -17,6 +17,20 @@ class Split(NamedTuple):
     test: list[str]
 
 
+def split_examples(groups: Sequence[str], subjects: Sequence[Sequence[str]], seed: int) -> Split:
+    """From each example's group, and the digests of its images or text.
+
+    A group that the user did not name bears its first digest. It is tied to its other images, and to every group
+    that has its image. The user's own groups may share an image on purpose.
+    """
+    named = set(groups)
+    ties = (
+        {group, *(name for name in own if group == own[0] or name in named)}
+        for group, own in zip(groups, subjects, strict=True)
+    )
+    return split_groups(named, seed, (sorted(tie) for tie in ties if len(tie) > 1))
+
+
 def split_groups(groups: Iterable[str], seed: int, ties: Iterable[Sequence[str]] = ()) -> Split:
     """Order the groups by a seeded hash and cut. Ranks, unlike thresholds, leave no set empty.
 

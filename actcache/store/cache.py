@@ -91,7 +91,11 @@ class Cache:
 
     @property
     def groups(self) -> list[str]:
-        return pc.unique(self.contents.examples["group"].take(self._examples)).to_pylist()
+        return list(dict.fromkeys(self.example_groups))
+
+    @property
+    def example_groups(self) -> list[str]:
+        return self.contents.examples["group"].take(self._examples).to_pylist()
 
     @property
     def skipped(self) -> list[str]:

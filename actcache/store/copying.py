@@ -19,6 +19,8 @@ from actcache.store.writer import begin, clear, stored_header
 def copy(source: Location, target: Location, *, stages: StageSpec = None, overwrite: bool = False) -> Cache:
     """Copy the stages, with the final one that a tuned lens needs, and verify the copy. Call it again to resume."""
     cache, folder = open(source), Folder.at(target)
+    if len(cache) != cache.contents.rows:
+        raise ActcacheError("a copy holds every example, so it cannot be made of a selection; extract those alone")
     if f"{folder.identity}/".startswith(f"{cache.folder.identity}/") or cache.folder.identity.startswith(
         f"{folder.identity}/"
     ):

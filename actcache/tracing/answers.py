@@ -5,6 +5,7 @@ after a colon are different tokens.
 """
 
 import re
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ class Answers(NamedTuple):
     correct_index: int
     label_ids: list[int]
     content_ids: list[int] | None
-    """The first token of each option, if they all differ."""
+    """The first token of each option, if they all differ and could come next."""
     letter_ids: list[int] | None
     """A, B, C, ..., if the labels are other symbols and both could come next."""
 
@@ -52,11 +53,15 @@ def find_answers(choices: Choices, text: str, last_id: int, tokenizer: SafeToken
     labels = distinct([ids[len(lead) :] for ids in spellings])
     if labels is None:
         raise ActcacheError(f"one token cannot tell the labels {', '.join(choices.labels)} apart; use other labels")
-    letters = [following(letter) for letter in ALPHABETS["letters"][: len(labels)]]
-    letter_ids = distinct([ids[len(lead) :] for ids in letters if ids[: len(lead)] == lead])
-    if len(letter_ids or []) != len(labels) or set(letter_ids or []) & set(labels):
-        letter_ids = None
-    return lead, Answers(choices.correct, labels, distinct([following(text) for text in choices.options]), letter_ids)
+
+    def after_lead(words: Sequence[str]) -> list[int] | None:
+        """The words' first tokens, if each could come next and says something."""
+        found = distinct([ids[len(lead) :] * (ids[: len(lead)] == lead) for ids in map(following, words)])
+        return found if found and all(tokenizer.decode([token]).strip() for token in found) else None
+
+    letters = after_lead(ALPHABETS["letters"][: len(labels)])
+    apart = letters if set(labels).isdisjoint(letters or ()) else None
+    return lead, Answers(choices.correct, labels, after_lead(choices.options), apart)
 
 
 def near_labels(labels: list[str], text: str, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:

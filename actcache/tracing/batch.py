@@ -1,5 +1,6 @@
 """Records as one left-padded batch, for a trace that the user writes."""
 
+import re
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -44,17 +45,21 @@ class Batch:
         numbers = [ROLES.index(role) for role in roles if role != "last"] if roles else range(len(ROLES))
         chosen = _pad([np.isin(prompt.roles, numbers) for prompt in self.prompts], False)
         chosen[:, -1] |= "last" in roles
-        return (
-            chosen if text is None else chosen & _pad([self._spelling(prompt, text) for prompt in self.prompts], False)
-        )
+        if text is None:
+            return chosen
+        pairs = zip(self.prompts, chosen.numpy(), strict=True)
+        return _pad([self._spelling(prompt, text, within[-len(prompt) :]) for prompt, within in pairs], False)
 
-    def _spelling(self, prompt: Prompt, text: str) -> np.ndarray:
+    def _spelling(self, prompt: Prompt, text: str, within: np.ndarray) -> np.ndarray:
+        """The last place that says the text as whole words, or else the last that says it at all."""
         pieces = self.tokenizer.increments(prompt.ids.tolist())
         whole, ends = "".join(pieces), np.cumsum([len(piece) for piece in pieces])
-        if not text or (start := whole.rfind(text)) < 0:
-            raise ActcacheError(f"{prompt.example.source} does not say {text!r}")
         starts = np.r_[0, ends[:-1]]  # A token that adds no text is the first bytes of the next character.
-        return (starts < start + len(text)) & (np.maximum(ends, starts + 1) > start)
+        for pattern in (rf"(?<!\w){re.escape(text)}(?!\w)", re.escape(text)) if text else ():
+            for match in reversed(list(re.finditer(pattern, whole))):
+                if (found := within & (starts < match.end()) & (np.maximum(ends, starts + 1) > match.start())).any():
+                    return found
+        raise ActcacheError(f"{prompt.example.source} does not say {text!r}" + " in those roles" * (not within.all()))
 
 
 def encode_batch(model: Backbone, records: Iterable[Any], prefill: str) -> Batch:

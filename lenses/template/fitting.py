@@ -22,7 +22,7 @@ from actcache.lenses.template.whitening import Templates, cosines_by_ridge, whit
 from actcache.runtime.devices import choose_device
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder, Location
-from actcache.runtime.progress import progress
+from actcache.runtime.progress import notify, progress
 from actcache.runtime.ranks import together
 from actcache.runtime.splits import Split
 from actcache.runtime.stages import choose_stages
@@ -57,6 +57,8 @@ def fit_template(
         raise ActcacheError("--shrinkage auto needs every word's passages; keep the lens's ridge, or give another")
     if cache is not None:
         lens = Fit(actcache.open(cache), settings, earlier).lens()
+    elif settings.words is not None or settings.min_count:
+        raise ActcacheError("--words and --min-count choose among a cache's words, so they need a cache")
     elif earlier and settings.rule is not None:
         stages = choose_stages(settings.stages, earlier.stages, "the lens")
         lens = replace(earlier.with_ridge(settings.rule), fitted_stages=stages)
@@ -92,7 +94,9 @@ class Fit:
         )
         self.rule = settings.rule if earlier or settings.rule is not None else "auto"
         holding = self.rule == "auto" or settings.hold_out
-        self.split = split_cache(cache, settings.seed) if holding else Split(cache.groups, [], [])
+        tested = set(earlier.seen.test_groups if earlier else ()).intersection(cache.groups)
+        whole = Split([group for group in cache.groups if group not in tested], [], sorted(tested))
+        self.split = split_cache(cache, settings.seed) if holding else whole
         self.validating = cache.in_groups(self.split.validation) & (self.rule == "auto")
         self.entries, self.labels = self._choose_words(~cache.in_groups(self.split.test))
         self.accumulated: Callable[[int], tuple[Moments, float | str]] = lru_cache(1)(self._accumulate)
@@ -129,6 +133,10 @@ class Fit:
             raise ActcacheError(
                 f"{self.cache.folder} has too few {'new ' * bool(self.earlier)}words with at least {fewest} passages; "
                 "extract passages from `actcache words`, or more running text with --positions text"
+            )
+        if settings.words is not None and (lacking := wanted.difference(entry.word for entry in entries)):
+            notify(
+                f"{len(lacking):,} of the words, such as {min(lacking)!r}, have under {fewest} passages and no template"
             )
         return entries, np.where(fitted, found.among([entry.word for entry in entries]), -1)
 

@@ -64,7 +64,10 @@ class TemplateLens(Lens):
     def from_moments(
         cls, moments: Mapping[int, Moments], words: Sequence[str], like: Cache, ridge: float | str = "ledoit-wolf"
     ) -> "TemplateLens":
-        """From each stage's moments, accumulated by hand. `like` is any cache of the model."""
+        """From each stage's moments, accumulated by hand. `like` is any cache of the model.
+
+        The lens does not know its passages, so evaluate it on others.
+        """
         require_ridge(ridge)
         keys = [word_key(word) for word in words]
         for stage, part in moments.items():

@@ -76,8 +76,11 @@ def _assemble(name: str, reader: Reader, folder: Folder, cache: Cache) -> TunedL
 
 def _vlm_mcqa(folder: Folder, cache: Cache) -> Translators:
     files = {int(match[1]): match[0] for match in map(STAGE_FILE.fullmatch, folder.names()) if match}
-    listed = folder.read_json(SUMMARY_FILE)["stages"] if folder.has(SUMMARY_FILE) else []
+    summary = folder.read_json(SUMMARY_FILE) if folder.has(SUMMARY_FILE) else {}
+    listed = summary.get("stages", [])
     hashes = {row["stage"]: row.get("sha256") for row in (listed.values() if isinstance(listed, dict) else listed)}
+    if key := summary.get("model_key"):  # A nickname, which cannot be matched to a model's name.
+        notify(f"{folder} is for the model that it calls {key}")
     states = {stage: _unpickle(folder, name, hashes.get(stage))["state"] for stage, name in files.items()}
     return {stage: _translator(state["weight"], state["bias"]) for stage, state in states.items()}
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,8 +15,8 @@ from actcache.lenses.lens import Lens
 from actcache.lenses.loading import as_lens
 from actcache.lenses.tuned.lens import LOGIT_LENS, TunedLens, logit_lens
 from actcache.runtime.errors import ActcacheError, require_choice, require_positive
-from actcache.runtime.folders import Folder, Location
-from actcache.runtime.stages import StageSpec
+from actcache.runtime.folders import Folder, Location, local_file
+from actcache.runtime.stages import StageSpec, choose_stages
 from actcache.runtime.words import word_key
 from actcache.store.cache import Cache
 
@@ -58,13 +57,18 @@ class Grid:
     images: list[Image]
     readings: list[Reading]
     """The lens, and then the logit lens."""
+    seen: bool
+    """Whether the lens was fitted on this example, which flatters it."""
 
     def __repr__(self) -> str:
         return f"<Grid of example {self.example_id!r}: {len(self.stages)} stages x {len(self.tokens)} positions>"
 
     @property
     def title(self) -> str:
-        return f"{self.readings[0].lens.model.name}, example {self.example_id}"
+        return (
+            f"{self.readings[0].lens.model.name}, example {self.example_id}"
+            + ", which the lens was fitted on" * self.seen
+        )
 
     def html(self) -> str:
         """One page that needs nothing else."""
@@ -82,7 +86,9 @@ class Grid:
         """As a page or a figure, by the file's suffix."""
         from actcache.runtime.figures import to_bytes
 
-        target, suffix = Path(path), Path(path).suffix.lower()
+        target = local_file(path)
+        if (suffix := target.suffix.lower()) == ".html" and colour:
+            raise ActcacheError("a page has its own menu of colours; leave out --colour")
         require_choice("the file's suffix", suffix, SUFFIXES)
         Folder.at(target.parent).require_vacant(target.name, overwrite)
         content = self.html().encode() if suffix == ".html" else to_bytes(self.figure(colour), suffix[1:])
@@ -91,7 +97,7 @@ class Grid:
     def shades(self, colour: str | None = None) -> tuple[np.ndarray, str, tuple[float, float]]:
         """The lens's values to colour by, their name, and the values of the palest and the darkest cell."""
         reading = self.readings[0]
-        colour = colour or next(iter(reading.measures))
+        colour = colour or next(iter(reading.ranks or reading.measures))
         require_choice("colour", colour, (*reading.measures, *reading.ranks))
         if colour not in reading.measures:
             return np.log10(reading.ranks[colour]), f"log10 rank of {colour!r}", (4, 0)
@@ -122,7 +128,7 @@ def show(
     require_positive(last=last)
     cache = actcache.open(cache)
     lens, name = as_lens(lens, cache), str(cache.take(slice(1)).tokens["example_id"][0] if example is None else example)
-    view, chosen = cache.select(example_id=name), lens.stages_in(cache, stages)
+    view, chosen = cache.select(example_id=name), lens.stages_in(cache)
     view = view.take(slice(-last if last else None, None))
     if len(view) > MAX_POSITIONS:
         raise ActcacheError(
@@ -131,22 +137,22 @@ def show(
     teacher = (
         cache.readout(view.states(cache.final_stage)).log_softmax(-1) if cache.final_stage in cache.stages else None
     )
-    if stages is None and teacher is not None and isinstance(lens, TunedLens):
-        chosen.append(cache.final_stage)
+    chosen += [cache.final_stage] * (teacher is not None and isinstance(lens, TunedLens))
+    chosen = choose_stages(stages, chosen, f"the {lens.name}, on {cache.folder},")
     plain = logit_lens(cache)
     tokens = view.tokens.select(["position", "role", "token_id"]).to_pylist()
     for token in tokens:
         token["text"] = plain.spell(token.pop("token_id"))
     lenses = [lens] if lens.name == LOGIT_LENS else [lens, plain]
     readings = [_read(each, view, chosen, teacher, words, required=each is lens) for each in lenses]
-    return Grid(name, chosen, tokens, view.thumbnails(name), readings)
+    return Grid(name, chosen, tokens, view.thumbnails(name), readings, not len(lens.seen.unseen(view)))
 
 
 def _read(
     lens: Lens, view: Cache, stages: list[int], teacher: Tensor | None, words: Sequence[str], required: bool
 ) -> Reading:
     depth = max(TOP, min(MOST_DEPTH, RANKED_CELLS // (len(stages) * len(view))))
-    columns = {word: column for word in words if (column := _column(lens, word)) is not None}
+    columns = {word: spelt for word in words if (spelt := _columns(lens, word))}
     if required and (unknown := [word for word in words if word not in columns]):
         raise ActcacheError(f"{unknown[0]!r} is not one of the {lens.name}'s tokens or words")
     found: list[dict[Any, Tensor]] = []
@@ -160,18 +166,20 @@ def _read(
             cells["entropy"] = -(strengths * logs).sum(-1)
             if teacher is not None:
                 cells["kl"] = (teacher.exp() * (teacher - logs)).sum(-1).clamp_min(0)
-        found.append(cells | {(word,): 1 + (scores > scores[:, [column]]).sum(1) for word, column in columns.items()})
+        found.append(
+            cells | {(word,): 1 + (scores > scores[:, at].amax(1, True)).sum(1) for word, at in columns.items()}
+        )
     stacked = {name: torch.stack([cells[name] for cells in found]).numpy() for name in found[0]}
     ranks = {word: stacked.pop((word,)) for word in columns}
     return Reading(lens, stacked.pop("order"), stacked.pop("strengths"), stacked, ranks)
 
 
-def _column(lens: Any, word: str) -> int | None:
-    """A token is the word with a space before it, or else the word as it is written."""
+def _columns(lens: Any, word: str) -> list[int]:
+    """A word is its token with a space before it, or as it is written. Which can come next depends on the place."""
     if not isinstance(lens, TunedLens):
-        return lens.words.index(word_key(word)) if word_key(word) in lens.words else None
+        return [lens.words.index(word_key(word))] if word_key(word) in lens.words else []
     spellings = (lens.tokenizer.encode(text, add_special_tokens=False).ids for text in (f" {word.strip()}", word))
-    return next((ids[0] for ids in spellings if len(ids) == 1), None)
+    return [ids[0] for ids in spellings if len(ids) == 1]
 
 
 def visible(token: str, limit: int = 12) -> str:

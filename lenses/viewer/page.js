@@ -19,12 +19,13 @@ const named = (cell, place) => reading().names[reading().order[cell * reading().
 function ranksOf(word) {
   const { ranks, names, order, depth } = reading();
   if (ranks.has(word)) return { values: ranks.get(word), lowest: 10000 };
-  const spellings = [` ${word.trim()}`, word, word.trim().toLowerCase()];
-  const column = spellings.map((text) => names.indexOf(text)).find((at) => at >= 0);
-  const found = (_, cell) => order.subarray(cell * depth, (cell + 1) * depth).indexOf(column) + 1 || Infinity;
-  $("note").textContent = column === undefined
+  const known = (...spellings) => [...new Set(spellings)].map((text) => names.indexOf(text)).filter((at) => at >= 0);
+  const exact = known(` ${word.trim()}`, word), columns = exact.length ? exact : known(word.trim().toLowerCase());
+  const listed = (cell) => order.subarray(cell * depth, (cell + 1) * depth);
+  const found = (_, cell) => listed(cell).findIndex((at) => columns.includes(at)) + 1 || Infinity;
+  $("note").textContent = !columns.length
     ? `It is in no cell's top ${depth}, or is not one of this lens's tokens or words.`
-    : `Ranks of ${JSON.stringify(names[column])}, down to ${depth}.`;
+    : `Ranks of ${columns.map((at) => JSON.stringify(names[at])).join(" or ")}, down to ${depth}.`;
   return { values: cells.map(found), lowest: depth };
 }
 

@@ -133,6 +133,11 @@ def test_generation_keeps_its_budget_and_resumes(server, tmp_path):
         journal.write('\n["dog", {"torn')
     assert words.generate(*arguments, max_requests=99, **server.options) == (3, 12, [])
     assert len(server.keys) == 7
+    with pytest.raises(ActcacheError, match="words that this list lacks"):
+        words.generate(["owl"], arguments[1], max_requests=99, **server.options)
+    with pytest.raises(ActcacheError, match="not another"):
+        words.generate(*arguments, overwrite=True, max_requests=99, **server.options | {"model": "another"})
+    assert (len(server.keys), len(lines(arguments[1]))) == (7, 12)
 
 
 @pytest.mark.parametrize(("status", "requests", "message"), [(401, 1, "OPENAI_API_KEY"), (500, 8, "keeps failing")])

@@ -156,6 +156,9 @@ def test_datasets_are_mixed_by_weight_in_random_orders(tmp_path):
         ({"target": [0, 0, 0, 0]}, "not all 0"),
         ({"target": [1, -1, 1, 1]}, "none negative"),
         ({"image": "gone.png"}, "does not exist"),
+        ({"text": "a cat"}, "`text` is not read"),
+        ({"state_text": "a cat", "image_path": "a.png"}, "`image_path` is not read"),
+        ({"target": None, "questions": {"a": NOUL}, "labels": {"a": 1}, "targets": {"b": [1, 0]}}, "names 'b'"),
     ],
 )
 def test_a_bad_row_is_named_before_the_model_loads(change, message):
@@ -173,7 +176,7 @@ def test_temperatures_and_ece_on_known_answers():
     answers = Answers(honest, torch.eye(3).double()[labels], labels, types, types).tempered([1 / 3, 2] * (count // 2))
     fitted = fit_temperatures(answers)
     assert (fitted["noul"], fitted["choice"]) == pytest.approx((3, 0.5), rel=0.05)
-    assert 0.5 < fitted["score"] < 3
+    assert "score" not in fitted
     top, right = answers.confidence, answers.correct
     bins = [(top > low / 15) & (top <= (low + 1) / 15) for low in range(15)]
     naive = sum(inside.mean() * abs(top[inside].mean() - right[inside].mean()) for inside in bins if inside.any())

@@ -98,3 +98,8 @@ def test_the_terminal_and_figures_keep_text_as_text(loaded, tmp_path):
         assert (tmp_path / f"a.{suffix}").read_bytes().startswith(opening)
     assert "--overwrite" in run("show", "logit", cache, "-o", tmp_path / "a.png").stderr
     assert "example_id=gone" in run("show", "logit", cache, "--example", "gone").stderr
+
+
+def test_it_says_when_the_lens_was_fitted_on_the_example(lens, cache, text_cache):
+    trained = text_cache("idefics3").select(group=lens.seen.groups[0])
+    assert ["fitted on" in show(lens, each, stages=[2, 4]).title for each in (trained, cache)] == [True, False]

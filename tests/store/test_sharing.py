@@ -100,3 +100,8 @@ def test_a_table_or_a_chunk_cannot_expand_without_bound(source):
     forge(part.folder, files=part.files | {"examples.parquet": digest(content)})
     with pytest.raises(ActcacheError, match="not the table"):
         actcache.open(source.folder.path)
+
+
+def test_a_selection_is_not_copied_as_the_whole(source, tmp_path):
+    with pytest.raises(ActcacheError, match="selection"):
+        actcache.copy(source.select(example_id="0"), tmp_path / "copy")

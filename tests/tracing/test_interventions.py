@@ -139,3 +139,13 @@ def test_the_edits_on_plain_tensors():
         actcache.steer(h[:, :1], a, where=where)
     with pytest.raises(ActcacheError, match="the donor is"):
         actcache.patch(h, h[0], where)
+
+
+def test_a_text_is_looked_for_within_the_roles_and_as_a_whole_word(loaded):
+    model = loaded("llama")
+    logits_of(model, {"prompt": "an ant, red or colored"})
+    for word in ("ant", "red"):
+        first = int(model.positions("user", text=word)[0].nonzero()[0])
+        assert "".join(model.batch.tokens[0][first - 1 : first + 3]) == f" {word}"
+    with pytest.raises(ActcacheError, match="does not say 'assistant' in those roles"):
+        model.positions("user", text="assistant")

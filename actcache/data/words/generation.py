@@ -21,7 +21,7 @@ from actcache.data.words.lists import read_words
 from actcache.data.words.passages import Written, usable, write_passages
 from actcache.data.words.settings import GenerateSettings
 from actcache.runtime.errors import ActcacheError, first_line, require_package
-from actcache.runtime.folders import Folder, Location
+from actcache.runtime.folders import Folder, Location, local_file
 from actcache.runtime.progress import notify, progress
 from actcache.runtime.words import word_key
 
@@ -42,9 +42,13 @@ def generate(words: Data, out: Location, *, overwrite: bool = False, **options: 
 
     `OUT.journal` keeps all that has come. A later call goes on from it, with the same words or with more.
     """
-    settings, wanted, target = GenerateSettings(**options), read_words(words), Path(out)
-    journal = Journal(target.with_name(f"{target.name}.journal"))
+    settings, wanted, target = GenerateSettings(**options), read_words(words), local_file(out)
+    journal = Journal(target.with_name(f"{target.name}.journal"), settings.model)
     Folder.at(target.parent).require_vacant(target.name, overwrite or journal.path.exists())
+    if not overwrite and target.exists() and (lost := read_words(target).keys() - wanted.keys()):
+        raise ActcacheError(
+            f"{target} has words that this list lacks, such as {min(lost)!r}; add them or pass --overwrite"
+        )
     endpoint, passages = Endpoint(settings), journal.passages
     queue = deque(word for word in wanted if len(passages[word]) < settings.per_word)
     fruitless, running, budget, failures = Counter[str](), dict[Future[int | None], str](), settings.max_requests, 0
@@ -52,11 +56,9 @@ def generate(words: Data, out: Location, *, overwrite: bool = False, **options: 
     def ask(word: str) -> int | None:
         count = min(settings.per_request, settings.per_word - len(passages[word]) + 2)  # Some will break a rule.
         reply = endpoint.ask(PROMPT.format(count=count, genre=random.choice(GENRES), word=json.dumps(word)), failures)
-        return (
-            None
-            if reply is None
-            else journal.add(word, dict(filter(None, (_cut(text, word) for text in _texts(reply)))))
-        )
+        if reply is None:
+            return None
+        return journal.add(word, dict(filter(None, (_cut(text, word) for text in _texts(reply)))))
 
     with progress("generate", len(queue), "words") as advance, ThreadPoolExecutor(settings.concurrency) as pool:
         while running or (queue and budget):
@@ -84,12 +86,16 @@ def generate(words: Data, out: Location, *, overwrite: bool = False, **options: 
 
 
 class Journal:
-    def __init__(self, path: Path) -> None:
-        self.path, self._lock = path, Lock()
+    def __init__(self, path: Path, model: str) -> None:
+        self.path, self.model, self._lock = path, model, Lock()
         self.passages: dict[str, dict[str, str]] = defaultdict(dict)
         for line in path.read_bytes().splitlines() if path.exists() else ():
             with suppress(ValueError):  # A kill may have torn a line.
-                word, found = json.loads(line)
+                word, found, writer = json.loads(line)
+                if writer != model:
+                    raise ActcacheError(
+                        f"{path} holds passages by {writer}, not {model}; remove it or name another file"
+                    )
                 self.passages[word] |= found
 
     def add(self, word: str, found: dict[str, str]) -> int:
@@ -97,7 +103,7 @@ class Journal:
         new = {text: spelling for text, spelling in found.items() if text not in self.passages[word]}
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._lock, self.path.open("a", encoding="utf-8") as file:
-            file.write("\n" + json.dumps([word, new]))
+            file.write("\n" + json.dumps([word, new, self.model]))
         self.passages[word] |= new
         return len(new)
 
@@ -115,12 +121,8 @@ class Endpoint:
         pause = FIRST_PAUSE * 2 ** (failures // self.settings.concurrency)
         try:
             messages = [{"role": "user", "content": prompt}]
-            return (
-                self._client.chat.completions.create(model=self.settings.model, messages=messages)
-                .choices[0]
-                .message.content
-                or ""
-            )
+            reply = self._client.chat.completions.create(model=self.settings.model, messages=messages)
+            return reply.choices[0].message.content or ""
         except (ValueError, TypeError, AttributeError, IndexError):  # The body is not a chat completion.
             return ""
         except self.openai.APIError as error:

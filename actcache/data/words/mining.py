@@ -4,15 +4,15 @@ import random
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 
+from actcache.data.examples import text_digest
 from actcache.data.fields import lowered
 from actcache.data.sources import Data, Source, open_source
 from actcache.data.words.lists import read_words
 from actcache.data.words.passages import MIN_WORDS, Written, usable, write_passages
 from actcache.data.words.settings import CONTEXT_WORDS, PER_WORD
 from actcache.runtime.errors import ActcacheError, blaming, require_positive
-from actcache.runtime.folders import Folder, Location
+from actcache.runtime.folders import Folder, Location, local_file
 from actcache.runtime.progress import progress
 from actcache.runtime.words import word_key
 
@@ -33,15 +33,15 @@ def mine(
     require_positive(per_word=per_word)
     if context < MIN_WORDS:
         raise ActcacheError(f"context is {context}; a passage has at least {MIN_WORDS} words")
-    target, wanted, rng = Path(out), read_words(words), random.Random(seed)
+    target, wanted, rng = local_file(out), read_words(words), random.Random(seed)
     Folder.at(target.parent).require_vacant(target.name, overwrite)
     by_opening = defaultdict(list)
     for word in wanted:
         by_opening[_opening(word)].append(word)
     found: dict[str, dict[str, str]] = defaultdict(dict)
-    offers = Counter[str]()
+    offers, origins = Counter[str](), dict[tuple[str, str], str]()
     for document in _documents(open_source(corpus, ["text"])):
-        pieces, keys = document.split(), word_key(document).split()
+        pieces, keys, origin = document.split(), word_key(document).split(), text_digest(document)
         for at in range(MIN_WORDS, len(pieces)):
             for word in by_opening.get(_opening(keys[at]), ()):
                 spelling = _spelling(word, " ".join(pieces[at : at + 1 + word.count(" ")]))
@@ -52,10 +52,11 @@ def mine(
                     continue
                 offers[word] += 1
                 if len(kept) == per_word and (slot := rng.randrange(offers[word])) < per_word:  # Reservoir sampling.
-                    del kept[list(kept)[slot]]
+                    evicted = list(kept)[slot]
+                    del kept[evicted], origins[word, evicted]
                 if len(kept) < per_word:
-                    kept[text] = spelling
-    written = write_passages(target, found, wanted, per_word)
+                    kept[text], origins[word, text] = spelling, origin
+    written = write_passages(target, found, wanted, per_word, origins)
     if not written.words:
         most = max(offers.values(), default=0)
         raise ActcacheError(

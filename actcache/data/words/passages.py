@@ -44,15 +44,29 @@ def usable(text: str, word: str) -> bool:
     return text[-1:].isspace() and len(text.split()) >= MIN_WORDS and not mentions(text, word)
 
 
-def write_passages(out: Path, passages: Passages, words: Mapping[str, bool], per_word: int) -> Written:
-    """`words` says which are ceiling phrases. Those with too few passages are left out."""
+def write_passages(
+    out: Path,
+    passages: Passages,
+    words: Mapping[str, bool],
+    per_word: int,
+    documents: Mapping[tuple[str, str], str] | None = None,
+) -> Written:
+    """`words` says which are ceiling phrases. Those with too few passages are left out.
+
+    `documents` has the digest of each word and passage's source, which `eval` must not take for unseen text.
+    """
     kept = {word: list(passages.get(word, {}).items())[:per_word] for word in words}
     short = [word for word, found in kept.items() if len(found) < BALANCE * per_word]
     for word in short:
         del kept[word]
     if kept:
-        marks = {word: {"ceiling": True} if words[word] else {} for word in kept}
-        rows = ({"w": word, "s": s, "t": t} | marks[word] for word, found in kept.items() for t, s in found)
+        rows = (
+            {"w": word, "s": s, "t": t}
+            | ({"ceiling": True} if words[word] else {})
+            | ({"document": documents[word, t]} if documents else {})
+            for word, found in kept.items()
+            for t, s in found
+        )
         Folder.at(out.parent).write(out.name, json_lines(rows))
     return Written(len(kept), sum(map(len, kept.values())), short)
 

@@ -153,3 +153,14 @@ def test_a_word_that_tops_every_readout_is_listed(loaded):
         lens, loaded("llama").capture([{"w": word, "t": f"{n} Z"} for n, word in enumerate(words)], stages=[1])
     )
     assert {row["word"]: row["share"] for row in result.fixtures}["hub"] == pytest.approx(1)
+
+
+def test_a_lens_from_mined_passages_has_seen_their_documents(loaded, tmp_path):
+    model, corpus = loaded("llama"), sentences(60, longest=30)
+    actcache.words.mine(corpus, ["cat", "dog", "table"], tmp_path / "mined.jsonl", per_word=10)
+    mined = actcache.extract(model, tmp_path / "mined.jsonl", tmp_path / "mined")
+    lens, texts = fit_template(mined), model.capture(corpus)
+    assert lens.seen.unseen(mined).groups == [group for group in mined.groups if group in lens.seen.test_groups]
+    left = lens.seen.unseen(texts).examples["text"].to_pylist()
+    fitted = mined.take(mined.in_groups(lens.seen.groups)).examples["t"].to_pylist()
+    assert left and not any(passage in text for passage in fitted for text in left)
