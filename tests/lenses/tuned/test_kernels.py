@@ -77,6 +77,7 @@ def test_the_first_use_check_catches_a_wrong_or_failing_kernel(fault, monkeypatc
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="torch has no CUDA operators")
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="slicing a fake CUDA tensor asks for a driver in torch 2.9")
 @pytest.mark.parametrize("softcap", [0.0, 5.0])
 def test_a_step_on_cuda_never_waits_for_a_value(softcap):
     """Fake tensors have a device and a dtype and no values, so reading one on the host raises."""
