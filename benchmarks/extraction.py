@@ -14,13 +14,13 @@ import actcache
 from benchmarks.harness import SMOLLM, SMOLVLM, compare, passages, race
 
 PEER_BATCH = 16
+CACHES = tempfile.TemporaryDirectory()  # Removed at exit, since deleting a cache is no part of making one.
 
 
 def extract(model, records):
     """Into a new cache, and with the self-check to do again, as in a first run."""
     model.verdicts.clear()
-    with tempfile.TemporaryDirectory() as folder:
-        actcache.extract(model, records, folder)
+    actcache.extract(model, records, tempfile.mkdtemp(dir=CACHES.name))
 
 
 def peer_of(model, auto):
@@ -28,7 +28,7 @@ def peer_of(model, auto):
     return auto.from_pretrained(model.checkpoint.name, dtype=model.module.dtype).to(model.device)
 
 
-def variants(scenes=10):
+def variants(scenes=20):
     model = actcache.load_model(SMOLVLM, processor={"do_image_splitting": False})
     plain = peer_of(model, transformers.AutoModelForImageTextToText).model
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM)
@@ -84,11 +84,11 @@ def mixed():
 
     @torch.inference_mode()
     def loop():
-        with tempfile.TemporaryDirectory() as folder:
-            for number, inputs in enumerate(batches(texts, tokenizer, model.device)):
-                states = plain(**inputs, output_hidden_states=True, use_cache=False).hidden_states
-                kept = {str(stage): h[inputs["attention_mask"].bool()].cpu() for stage, h in enumerate(states)}
-                safetensors.torch.save_file(kept, Path(folder, f"{number}.safetensors"))
+        folder = tempfile.mkdtemp(dir=CACHES.name)
+        for number, inputs in enumerate(batches(texts, tokenizer, model.device)):
+            states = plain(**inputs, output_hidden_states=True, use_cache=False).hidden_states
+            kept = {str(stage): h[inputs["attention_mask"].bool()].cpu() for stage, h in enumerate(states)}
+            safetensors.torch.save_file(kept, Path(folder, f"{number}.safetensors"))
 
     ours, theirs = race(1, lambda: extract(model, texts), loop)
     compare("160 texts of log-normal length", ours, f"batches of {PEER_BATCH} in file order", theirs)

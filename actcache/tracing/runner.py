@@ -22,6 +22,8 @@ from actcache.tracing.packing import FULL, SLIDING, Strand, attention_windows, f
 from actcache.tracing.tree import Tree, batch_trees, grow_trees
 
 BATCH_TOKENS = {"cuda": 8192, "cpu": 2048}
+# A tree may take the whole budget. Short rows are stacked only so far, which keeps a CPU's activations in its cache.
+STACKED_TOKENS = {"cpu": 640}
 EMBEDDED_BATCHES = 16
 MAX_PADDING = {"cuda": 1024, "cpu": 96}
 # Mean relative error. bfloat16's honest noise is about 1% on average, and several percent on single tokens.
@@ -51,6 +53,7 @@ class Runner:
         self.model, self.stages, self.rule = model, stages, positions
         self.hardware = model.device.type
         self.budget = batch_tokens or BATCH_TOKENS[self.hardware]
+        self.stacked = batch_tokens or STACKED_TOKENS.get(self.hardware, self.budget)
         self.windows = attention_windows(model.checkpoint.text_config)
         # Recurrent and chunked layers take no notice of a tree's mask.
         self.can_share = model.causal and self.windows.keys() <= {FULL, SLIDING}
@@ -91,7 +94,7 @@ class Runner:
         trees = grow_trees([prompt.ids for prompt in prompts], families, self.budget)
         for shared in (True, False):
             rows = [tree for tree in trees if (len(tree.members) > 1) == shared]
-            for batch in batch_trees(rows, self.budget, MAX_PADDING[self.hardware]):
+            for batch in batch_trees(rows, min(self.budget, self.stacked), MAX_PADDING[self.hardware]):
                 members = [prompts[member] for tree in batch for member in tree.members]
                 shape = self._shape(batch, members, shared)
                 traced = self._checked(batch, prompts, strands, shape) if self.model.verdicts.get(shape, True) else None
