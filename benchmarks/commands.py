@@ -78,6 +78,7 @@ def _write_inputs(size):
         write(f"{name}.jsonl", ({"image": str(p), "question": each, "label": 1} for p in paths for each in QUESTIONS))
     block = torch.randn(512, 576)
     options = {"columns": lambda number: json.dumps({"split": "abc"[number % 3]}), "part_tokens": len(block)}
+    options["settings"] = {"positions": "text", "prefill": "", "processor": {}}
     write_cache("parts", random_readout(8, 576), 3, 51_200 * size, lambda count: [block[:count]] * 4, **options)
 
 
