@@ -52,7 +52,7 @@ def test_label_ids_are_those_of_the_context(tmp_path):
         return [ids and tokenizer.pieces(ids) for ids in (lead, *found[1:])]
 
     assert answers("Answer:", ["Q", "Z"]) == [[], [" Q", " Z"], [" red", " blue"], [" A", " B"]]
-    assert answers("Answer:", ["1", "2"]) == [[" "], ["1", "2"], [" red", " blue"], None]
+    assert answers("Answer:", ["1", "2"]) == [[" "], ["1", "2"], None, None]  # No word follows a bare space.
     assert answers("assistant\n", ["A", "B"]) == [[], ["A", "B"], ["red", "blue"], None]
     with pytest.raises(ActcacheError, match="would merge"):
         answers("Answer: ", ["A", "B"])
