@@ -91,7 +91,7 @@ class Cache:
 
     @property
     def groups(self) -> list[str]:
-        return list(dict.fromkeys(self.example_groups))
+        return pc.unique(self.contents.examples["group"].take(self._examples)).to_pylist()
 
     @property
     def example_groups(self) -> list[str]:

@@ -94,9 +94,11 @@ class Fit:
         )
         self.rule = settings.rule if earlier or settings.rule is not None else "auto"
         holding = self.rule == "auto" or settings.hold_out
-        tested = set(earlier.seen.test_groups if earlier else ()).intersection(cache.groups)
-        whole = Split([group for group in cache.groups if group not in tested], [], sorted(tested))
-        self.split = split_cache(cache, settings.seed) if holding else whole
+        if holding:
+            self.split = split_cache(cache, settings.seed)
+        else:  # What the earlier lens kept for testing stays out.
+            groups, tested = set(cache.groups), earlier.seen.test_groups if earlier else []
+            self.split = Split(sorted(groups.difference(tested)), [], sorted(groups.intersection(tested)))
         self.validating = cache.in_groups(self.split.validation) & (self.rule == "auto")
         self.entries, self.labels = self._choose_words(~cache.in_groups(self.split.test))
         self.accumulated: Callable[[int], tuple[Moments, float | str]] = lru_cache(1)(self._accumulate)

@@ -76,8 +76,8 @@ def _assemble(name: str, reader: Reader, folder: Folder, cache: Cache) -> TunedL
 
 def _vlm_mcqa(folder: Folder, cache: Cache) -> Translators:
     files = {int(match[1]): match[0] for match in map(STAGE_FILE.fullmatch, folder.names()) if match}
-    summary = folder.read_json(SUMMARY_FILE) if folder.has(SUMMARY_FILE) else {}
-    listed = summary.get("stages", [])
+    summary = folder.read_json(SUMMARY_FILE) if folder.has(SUMMARY_FILE) else {"stages": []}
+    listed = summary["stages"]
     hashes = {row["stage"]: row.get("sha256") for row in (listed.values() if isinstance(listed, dict) else listed)}
     if key := summary.get("model_key"):  # A nickname, which cannot be matched to a model's name.
         notify(f"{folder} is for the model that it calls {key}")
