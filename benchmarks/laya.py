@@ -17,6 +17,7 @@ from actcache.heads.settings import TYPES
 from benchmarks.harness import SMOLVLM, compare, race
 
 BATCH = 8
+EPOCHS = 3
 QUESTIONS = [
     {
         "type": "choice",
@@ -31,12 +32,12 @@ QUESTIONS = [
 class Published:
     """One whole row for each question and order, under the block mask, through stock encoder layers in float32."""
 
-    def __init__(self, head):
+    def __init__(self, head, path):
         self.head, self.encoder = head, head.sequences.encoder
         self.module = transformers.AutoModel.from_pretrained(SMOLVLM, dtype=head.backbone.module.dtype).to(
             head.backbone.device
         )
-        self.visuals = None
+        self.visuals = self.encoder.look([ImageFile(str(path), "")])
 
     def features(self, paths):
         pixels = self.encoder.processor.image_processor(
@@ -65,19 +66,19 @@ class Published:
         return [network.scorer(states[row.markers])[:, 0] for states, row in zip(h, rows, strict=True)]
 
 
-def laya(scenes=20):
+def laya(scenes=40):
     with tempfile.TemporaryDirectory() as folder:
         actcache.data.make_shapes(folder, scenes)
         paths = sorted(Path(folder, "images").iterdir())
         records = [{"image": str(path), "question": question, "label": 1} for path in paths for question in QUESTIONS]
-        heads = []
-        (ours,) = race(1, lambda: heads.append(actcache.heads.train(SMOLVLM, records, epochs=3, batch=12)))
-        (head,), peer = heads, Published(heads[0])
-        peer.visuals = peer.encoder.look([ImageFile(str(paths[0]), "")])
+        head = actcache.heads.train(SMOLVLM, records[:30], steps=3, batch=3)  # This also pays for the imports.
+        peer = Published(head, paths[0])
         peer.module.load_state_dict(head.backbone.module.state_dict())
         _predict(head, peer, paths[0])
-        (theirs,) = race(1, lambda: _train(peer, paths, head.training.summary["steps"]))
-    compare("three last-n epochs, with loading and validation", ours, "the tower every step, its steps alone", theirs)
+        ours, theirs = race(
+            1, lambda: actcache.heads.train(SMOLVLM, records, epochs=EPOCHS, batch=12), lambda: _train(head, paths)
+        )
+    compare(f"{EPOCHS} last-n epochs on {scenes} images", ours, "the tower every step", theirs)
 
 
 def _predict(head, peer, path):
@@ -97,7 +98,7 @@ def _predict(head, peer, path):
         def shared(orders=orders):
             found["ours"] = head.predict({"image": path}, questions, orders, temperature=1)["answers"][0]
 
-        ours, theirs = race(3, shared, published)
+        ours, theirs = race(5, shared, published)
         expected = torch.stack(found["theirs"][:orders]).mean(0).softmax(0).cpu()
         torch.testing.assert_close(
             torch.tensor(list(found["ours"]["probabilities"].values())), expected, atol=0.03, rtol=0
@@ -105,14 +106,25 @@ def _predict(head, peer, path):
         compare(f"15 questions, n_permutations={orders}", ours, "a whole row each", theirs)
 
 
-def _train(peer, paths, steps):
-    """Each step's three questions about an image share one run of the tower, which flatters the published loop."""
-    trained = [*peer.module.requires_grad_(False).text_model.layers[-4:].parameters(), *peer.head.network.parameters()]
+def _train(head, paths):
+    """The same job: load, train on eight tenths of the images, and answer about one tenth.
+
+    The three questions about an image share one run of the tower, which flatters the published loop.
+    """
+    peer, tenth = Published(head, paths[0]), len(paths) // 10
+    trained = [*peer.module.requires_grad_(False).text_model.layers[-4:].parameters(), *head.network.parameters()]
     optimiser = torch.optim.AdamW([parameter.requires_grad_() for parameter in trained], 1e-5)
-    asked = [(each, range(len(each.names))) for each in map(Question.parse, QUESTIONS)] * 4
-    for step in range(steps):
-        features = peer.features([paths[(4 * step + at) % len(paths)] for at in range(4)])
-        logits = peer.logits(asked, [each for each in features for _ in QUESTIONS])
-        torch.stack([-row.log_softmax(0)[1] for row in logits]).mean().backward()
+    asked = [(each, range(len(each.names))) for each in map(Question.parse, QUESTIONS)]
+
+    def answer(some):
+        return peer.logits(asked * len(some), [each for each in peer.features(some) for _ in asked])
+
+    drawn = paths[2 * tenth :] * EPOCHS
+    head.network.train()
+    for start in range(0, len(drawn), 4):
+        torch.stack([-row.log_softmax(0)[1] for row in answer(drawn[start : start + 4])]).mean().backward()
         optimiser.step()
         optimiser.zero_grad()
+    head.network.eval()
+    with torch.no_grad():
+        answer(paths[:tenth])

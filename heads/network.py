@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
+from torch.nn import functional
 
 from actcache.heads.settings import TYPES
 
@@ -34,16 +35,27 @@ class Network(nn.Module):
 
         h = h.float() + self.type_emb(types)[:, None]
         for layer in self.layers[:-1]:
-            h = layer(h, src_key_padding_mask=padding)
+            h = _encode(layer, h, h, padding)
         x = marked(h)
         for layer in self.layers[-1:]:  # Only the markers are read from here on, so only they ask.
-            x = _attend(layer, x, h, padding)
+            x = _encode(layer, x, h, padding)
         with torch.autocast(h.device.type, enabled=False):
             return self.scorer(x.float())[..., 0].masked_fill(markers < 0, ABSENT)
 
 
-def _attend(layer: Any, x: Tensor, h: Tensor, padding: Tensor) -> Tensor:
-    """What a pre-norm encoder layer makes of `x`, some of the states `h`."""
-    keys = layer.norm1(h)
-    x = x + layer.dropout1(layer.self_attn(layer.norm1(x), keys, keys, padding, need_weights=False)[0])
+def _encode(layer: Any, x: Tensor, h: Tensor, padding: Tensor) -> Tensor:
+    """What a pre-norm encoder layer makes of `x`, some or all of the states `h`.
+
+    Written out, since torch's own attention module copies its weights once for each token when `x` is not `h`.
+    """
+    attention, normed = layer.self_attn, layer.norm1(h)
+    asking = normed if x is h else layer.norm1(x)
+    projections = attention.in_proj_weight.chunk(3), attention.in_proj_bias.chunk(3)
+    query, key, value = (
+        each.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
+        for each in map(functional.linear, (asking, normed, normed), *projections)
+    )
+    dropout = attention.dropout * layer.training
+    attended = functional.scaled_dot_product_attention(query, key, value, ~padding[:, None, None], dropout)
+    x = x + layer.dropout1(attention.out_proj(attended.transpose(1, 2).flatten(2)))
     return x + layer.dropout2(layer.linear2(layer.dropout(layer.linear1(layer.norm2(x)).relu())))

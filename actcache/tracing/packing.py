@@ -9,6 +9,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from actcache.tracing.encoder import IMAGE, Prompt
+from actcache.tracing.masks import attention_mask
 from actcache.tracing.tree import Tree
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -101,7 +102,6 @@ def flat_paths(trees: list[Tree]) -> list[np.ndarray]:
 
 
 def _mask(trees: list[Tree], strands: list[Strand], kind: str, window: int | None, like: Tensor) -> Tensor:
-    """Additive, because eager attention misreads a boolean mask; and finite, because -inf rows give NaN."""
     width = max(tree.size for tree in trees)
     sees = torch.eye(width, dtype=torch.bool, device=like.device).repeat(len(trees), 1, 1)
     for row, tree in enumerate(trees):
@@ -115,4 +115,4 @@ def _mask(trees: list[Tree], strands: list[Strand], kind: str, window: int | Non
             nodes = torch.from_numpy(path).to(like.device)
             sees[row, nodes[start:, None], nodes] = rule.to(like.device)
             known = max(known, int(path.max()) + 1)
-    return like.new_zeros(sees.shape).masked_fill_(~sees, torch.finfo(like.dtype).min)[:, None]
+    return attention_mask(sees, like.dtype)

@@ -73,7 +73,7 @@ def test_a_published_folder_is_checked(lens, text_cache, tmp_path):
     cache, folder = text_cache("gpt2"), tmp_path / "translators"
     export(lens, folder, format="vlm-mcqa")
     (folder / "actcache.json").unlink()
-    assert torch.equal(load(tmp_path, readout=cache)(H, 3), lens(H, 3))
+    torch.testing.assert_close(load(tmp_path, readout=cache).translators, lens.translators, rtol=0, atol=0)
     shutil.copy(folder / "translator_stage_00.pt", folder / "translator_stage_01.pt")
     with pytest.raises(ActcacheError, match="SHA-256"):
         load(tmp_path, readout=cache)
