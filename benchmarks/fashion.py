@@ -71,5 +71,5 @@ def zero_shot(folder, records):
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    write_split(Path(sys.argv[1]), "train", 2500, 4)
-    zero_shot(Path(sys.argv[1]), write_split(Path(sys.argv[1]), "t10k", 600, 2)[:100])
+    write_split(Path(sys.argv[1]), "train", 6000, 4)
+    zero_shot(Path(sys.argv[1]), write_split(Path(sys.argv[1]), "t10k", 1000, 3)[:100])

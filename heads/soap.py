@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from actcache.runtime.products import multiply
+
 MOMENTUM, SQUARES, GRAM = 0.9, 0.99, 0.95
 REFRESH_EVERY = 10
 EPSILON = 1e-10
@@ -26,26 +28,25 @@ class Soap(torch.optim.Optimizer):
         (group,) = self.param_groups
         for matrix in group["params"]:
             weight, gradient = (each.T if len(each) < each.shape[1] else each for each in (matrix, matrix.grad))
-            state = self.state[matrix]
-            if not state:  # The first gradient only finds the basis: in its own, it is a few columns and rounding.
-                gram = gradient.T @ gradient
-                state |= {
-                    "step": torch.zeros(()),
-                    "gram": gram,
-                    "basis": torch.linalg.eigh(gram.double())[1].flip(1).to(gram).contiguous(),
-                }
+            if state := self.state[matrix]:
+                _update(weight, gradient, state, group["lr"], group["weight_decay"])
+            else:  # The first gradient only finds the basis: in its own, it is a few columns and rounding.
+                gram = multiply(gradient.T, gradient)
+                basis = torch.linalg.eigh(gram.double())[1].flip(1).to(gram).contiguous()
+                state |= {"step": torch.zeros(()), "gram": gram, "basis": basis}
                 state |= {name: gradient.new_zeros(gradient.shape) for name in ("mean", "square")}
-                continue
-            step, basis = int(state["step"].add_(1)), state["basis"]
-            rotated = gradient @ basis
-            mean, square = (
-                state["mean"].lerp_(rotated, 1 - MOMENTUM),
-                state["square"].lerp_(rotated.square(), 1 - SQUARES),
-            )
-            direction = mean / (square / (1 - SQUARES**step)).sqrt_().add_(EPSILON)
-            decay, rate = 1 - group["lr"] * group["weight_decay"], group["lr"] / (1 - MOMENTUM**step)
-            weight.addmm_(direction, basis.T, beta=decay, alpha=-rate)
-            state["gram"].addmm_(gradient.T, gradient, beta=GRAM)
-            if step % REFRESH_EVERY == 0:  # One power iteration follows the eigenvectors, in their order.
-                state["basis"] = torch.linalg.qr(state["gram"] @ basis)[0].contiguous()
-                state["mean"] = mean @ (basis.T @ state["basis"])
+
+
+def _update(weight: Tensor, gradient: Tensor, state: dict[str, Tensor], rate: float, decay: float) -> None:
+    """In place wherever it can be: on a CPU, fresh memory costs more than the arithmetic."""
+    step, basis = int(state["step"].add_(1)), state["basis"]
+    rotated = multiply(gradient, basis)
+    mean = state["mean"].lerp_(rotated, 1 - MOMENTUM)
+    square = state["square"].lerp_(rotated.square_(), 1 - SQUARES)
+    spread = torch.div(square, 1 - SQUARES**step, out=rotated).sqrt_().add_(EPSILON)
+    direction = multiply(torch.div(mean, spread, out=spread), basis.T)
+    weight.mul_(1 - rate * decay).sub_(direction, alpha=rate / (1 - MOMENTUM**step))
+    multiply(gradient.T, gradient, into=state["gram"].mul_(GRAM))
+    if step % REFRESH_EVERY == 0:  # One power iteration follows the eigenvectors, in their order.
+        state["basis"] = torch.linalg.qr(multiply(state["gram"], basis))[0].contiguous()
+        state["mean"] = multiply(mean, multiply(basis.T, state["basis"]))

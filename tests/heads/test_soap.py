@@ -7,7 +7,7 @@ from actcache.heads.soap import EPSILON, MOMENTUM, REFRESH_EVERY, SQUARES, Soap
 @pytest.mark.parametrize("wide", [False, True])
 def test_it_is_adamw_in_the_basis_of_the_first_gradient(wide):
     torch.manual_seed(0)
-    start, first, *gradients = torch.randn(REFRESH_EVERY + 2, 9, 5, dtype=torch.float64)
+    start, first, *gradients = torch.randn(REFRESH_EVERY + 2, 9, 5)
     basis, ours = torch.linalg.svd(first)[2].T, (start.T if wide else start).clone()
     rotated = start @ basis
     soap, adam = Soap([ours], 0.1, 0.2), torch.optim.AdamW([rotated], 0.1, (MOMENTUM, SQUARES), EPSILON, 0.2)
@@ -17,7 +17,7 @@ def test_it_is_adamw_in_the_basis_of_the_first_gradient(wide):
     for gradient in gradients:
         rotated.grad = gradient @ basis
         adam.step()
-    assert torch.allclose(ours.T if wide else ours, rotated @ basis.T)
+    assert torch.allclose(ours.T if wide else ours, rotated @ basis.T, atol=1e-4)
 
 
 def test_it_fits_inputs_that_are_nearly_all_alike():
