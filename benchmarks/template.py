@@ -9,13 +9,16 @@ import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from actcache.lenses import fit_template
-from benchmarks.harness import compare, measure_command, race
+from benchmarks.harness import compare, measure_command, passages, race
 from benchmarks.synthetic import random_readout, write_cache
 
 
 def passage_cache(folder, width, words, each):
+    texts = passages(1000, lambda _: 24)
+
     def columns(number):
-        return json.dumps({"w": f"w{number % words}", "t": "text"})
+        word = f"w{number % words}"
+        return json.dumps({"w": word, "s": word, "t": texts[number % len(texts)]})
 
     def states(count):
         return [torch.randn(count, width) + 5]
@@ -30,7 +33,7 @@ def template(width=576, words=2000, each=50):
         cache = passage_cache(folder, width, words, each)
         h, labels = cache.states(0).double().numpy(), np.arange(len(cache)) % words
         peer = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto")
-        ours, theirs = race(1, lambda: fit_template(cache, shrinkage="ledoit-wolf"), lambda: peer.fit(h, labels))
+        ours, theirs = race(3, lambda: fit_template(cache, shrinkage="ledoit-wolf"), lambda: peer.fit(h, labels))
     compare(f"{words:,} words x {each} passages, d = {width}, from the cache", ours, "scikit-learn, in memory", theirs)
 
 
@@ -40,7 +43,7 @@ def template_scale(width=2560, words=12_744):
     for each in (10, 40):
         with tempfile.TemporaryDirectory() as folder:
             cache = passage_cache(Path(folder, "cache"), width, words, each)
-            ours, gram = race(1, lambda: fit_template(cache, shrinkage="ledoit-wolf"), lambda: rows.T @ rows)  # noqa: B023
+            ours, gram = race(2, lambda: fit_template(cache, shrinkage="ledoit-wolf"), lambda: rows.T @ rows)  # noqa: B023
             seconds, peak = measure_command("fit", "template", cache.folder, "-o", Path(folder, "lens"))
         limit = gram * len(cache) / len(rows)
         print(f"{len(cache):,} passages, d = {width}: {ours:.1f} s, {limit / ours:.0%} of the Gram product's rate")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from actcache.data.fields import as_list, lowered
-from actcache.data.images import ImageFinder
+from actcache.data.images import ImageFinder, looks_like_image
 from actcache.data.sources import Data, open_source
 from actcache.heads.questions import Question, State
 from actcache.runtime.errors import ActcacheError, blaming
@@ -19,6 +19,7 @@ from actcache.runtime.hashes import digest
 GROUPS = ("group", "scene_id", "image_id")
 COLUMNS = {"id", "image", "images", "state", "state_text", "question", "questions", *GROUPS}
 COLUMNS |= {"label", "labels", "target", "targets"}
+IMAGE_NAMES = re.compile("image|img|photo|picture")
 
 
 class Item(NamedTuple):
@@ -73,11 +74,8 @@ def _items(
 ) -> Iterator[Item]:
     state = _state(record, finder)
     if record.get("questions") is not None:
-        questions, labels, targets = (
-            parse_questions(record["questions"], form),
-            record.get("labels"),
-            record.get("targets"),
-        )
+        questions = parse_questions(record["questions"], form)
+        labels, targets = record.get("labels"), record.get("targets")
     else:
         questions = {"question": Question.parse(record.get("question"), form)}
         labels, targets = ({"question": record.get(field)} for field in ("label", "target"))
@@ -103,7 +101,7 @@ def _state(record: dict[str, Any], finder: ImageFinder) -> State:
         raise ActcacheError("it has a `state`, so its images and text belong in there")
     state = State.parse(loose if record.get("state") is None else record["state"], finder)
     unread = [name for name, value in record.items() if name not in COLUMNS and value is not None]
-    missed = [name for name in unread if not state.text or re.match("image|img|photo|picture", name)]
+    missed = [name for name in unread if not state.text or IMAGE_NAMES.match(name) or looks_like_image(record[name])]
     if missed and not state.images and record.get("state") is None:
         raise ActcacheError(
             f"it has no `image`, and `{missed[0]}` is not read; rename that `image` or `state_text`, or give a `state`"

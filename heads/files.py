@@ -14,28 +14,22 @@ from actcache.heads.published import CONFIG_FILE, load_published
 from actcache.heads.settings import HeadSettings
 from actcache.runtime.cards import write_card
 from actcache.runtime.errors import ActcacheError
-from actcache.runtime.folders import Folder, Location
+from actcache.runtime.folders import MARKERS, Folder, Location
 from actcache.runtime.hashes import digest_json
 from actcache.runtime.history import HISTORY_FILE, history_files
 from actcache.runtime.sealed import Sealed
 from actcache.tracing.settings import ModelSettings
 
 FORMAT_VERSION = 1
-HEAD_FILE = "head.json"
+HEAD_FILE = MARKERS["head"]
 NETWORK_FILE, BACKBONE_FILE = "network.safetensors", "backbone.safetensors"
 CALIBRATION_FILE = "calibration.json"
 CURVES = {"train_ce": "training cross-entropy", "val_nll": "validation NLL", "val_accuracy": "validation accuracy"}
 
 
-def require_room(folder: Folder, overwrite: bool) -> None:
-    folder.require_vacant(HEAD_FILE, overwrite)
-    if folder.has("lens.json") or folder.has("zarr.json"):
-        raise ActcacheError(f"{folder} is a lens or a cache; give the head a folder of its own")
-
-
 def save(head: Head, location: Location, overwrite: bool) -> None:
     folder = Folder.at(location)
-    require_room(folder, overwrite)
+    folder.require_room("head", overwrite)
     if "weights" not in head.source:
         raise ActcacheError(f"a published head is saved already, at {head.location}; copy that folder")
     fields = {

@@ -59,10 +59,8 @@ class Sequences:
         return self._frame(tuple(visuals.expansions) if visuals else ())[0]
 
     def lay_out(self, visuals: Visuals | None, state: str, question: Question) -> Layout:
-        (opening, closing), escape = (
-            self._frame(tuple(visuals.expansions) if visuals else ()),
-            self.encoder.tokenizer.escape,
-        )
+        opening, closing = self._frame(tuple(visuals.expansions) if visuals else ())
+        escape = self.encoder.tokenizer.escape
         asked, texts = f"{question.type} question: {escape(question.instructions)}", map(escape, question.options)
         if self.masked:
             asking, whole = self._ids(f" {asked}"), [self._ids(f" {text}") for text in texts]

@@ -18,7 +18,6 @@ from actcache.heads.backbones import load_backbone
 from actcache.heads.calibration import names_of
 from actcache.heads.datasets import Item, read_items, scratch_folder
 from actcache.heads.features import Features
-from actcache.heads.files import require_room
 from actcache.heads.laya import Head, Training
 from actcache.heads.learner import Learner
 from actcache.heads.metrics import MIN_ROWS, Answers, fit_temperatures
@@ -53,17 +52,15 @@ def train(
     The options are the fields of `HeadSettings`, `TrainSettings` and `ModelSettings`. With `out`, the head is saved
     there, and an interrupted run goes on from its last validation.
     """
-    shape, loading = (
-        HeadSettings(**take_options(options, HeadSettings)),
-        ModelSettings(**take_options(options, ModelSettings)),
-    )
+    shape = HeadSettings(**take_options(options, HeadSettings))
+    loading = ModelSettings(**take_options(options, ModelSettings))
     settings, folder = TrainSettings(**options), None if out is None else Folder.at(out)
     several = isinstance(data, list | tuple) and data and all(isinstance(each, str | os.PathLike) for each in data)
     sources: list[Any] = list(data) if several else [data]  # type: ignore[arg-type]
     if settings.weights and len(settings.weights) != len(sources):
         raise ActcacheError(f"there are {len(sources)} datasets and {len(settings.weights)} weights; give one for each")
     if folder:
-        require_room(folder, overwrite)
+        folder.require_room("head", overwrite)
     with together() as ranks, scratch_folder() as scratch, torch.random.fork_rng():
         if settings.batch < ranks.size:
             raise ActcacheError(f"a batch of {settings.batch} cannot be shared among {ranks.size} ranks; raise --batch")
@@ -116,15 +113,8 @@ class Run:
             for items in datasets
         ]
         relevant = replace(settings, wandb=False, checkpointing=False)
-        self.job = digest_json(
-            [
-                head.source,
-                head.backbone.checkpoint.settings.processor,
-                asdict(head.settings),
-                asdict(relevant),
-                contents,
-            ]
-        )
+        processor = head.backbone.checkpoint.settings.processor
+        self.job = digest_json([head.source, processor, asdict(head.settings), asdict(relevant), contents])
 
     def finish(self) -> None:
         head, settings, done = self.head, self.settings, self._resume()

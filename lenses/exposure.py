@@ -1,7 +1,6 @@
 """What a fit may see, and what it has seen, so that a lens is never scored on its own training data."""
 
 from dataclasses import dataclass, field
-from itertools import chain
 
 from actcache.runtime.splits import Split, split_examples
 from actcache.store.cache import Cache
@@ -26,7 +25,7 @@ class Exposure:
     @classmethod
     def of(cls, cache: Cache, split: Split) -> "Exposure":
         groups = sorted(split.training + split.validation)
-        seen, tested = ({*chain(*cache.take(cache.in_groups(side)).subjects)} for side in (groups, split.test))
+        seen, tested = (set(cache.take(cache.in_groups(side)).distinct_subjects) for side in (groups, split.test))
         return cls(groups, sorted(seen.difference(groups)), sorted(split.test), sorted(seen & tested))
 
     def __or__(self, other: "Exposure") -> "Exposure":

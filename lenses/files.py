@@ -8,14 +8,14 @@ from actcache.lenses.exposure import Exposure
 from actcache.lenses.lens import Lens
 from actcache.runtime.cards import write_card
 from actcache.runtime.errors import ActcacheError
-from actcache.runtime.folders import Folder, Location
+from actcache.runtime.folders import MARKERS, Folder, Location
 from actcache.runtime.ranks import Ranks
 from actcache.runtime.sealed import Sealed
 from actcache.runtime.stages import format_stages
-from actcache.store.header import GROUP_FILE, TOKENIZER_FILE, ModelIdentity
+from actcache.store.header import TOKENIZER_FILE, ModelIdentity
 
 FORMAT_VERSION = 1
-LENS_FILE = "lens.json"
+LENS_FILE = MARKERS["lens"]
 TRANSLATORS_FILE = "translators.safetensors"
 CONTENTS = {
     "tuned": "This holds the model's unembedding and tokenizer, and the names of the groups that it was fitted on.",
@@ -24,9 +24,7 @@ CONTENTS = {
 
 
 def require_room(folder: Folder, overwrite: bool) -> None:
-    folder.require_vacant(LENS_FILE, overwrite)
-    if folder.has(GROUP_FILE) or folder.has("head.json"):
-        raise ActcacheError(f"{folder} is a cache or a head; give the lens a folder of its own")
+    folder.require_room("lens", overwrite)
     # This is a model's file name too, and only a lens or an interrupted save of one may lose it.
     if folder.has(TOKENIZER_FILE) and not folder.has(TRANSLATORS_FILE):
         raise ActcacheError(f"{folder} holds a {TOKENIZER_FILE} that is not a lens's; choose another folder")

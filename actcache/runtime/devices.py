@@ -1,7 +1,9 @@
 """Which device to compute on, and in which precision."""
 
 import os
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from actcache.runtime.errors import ActcacheError, first_line, require_choice
@@ -25,6 +27,13 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
 def free_bytes(device: torch.device) -> int:
     """Of a GPU's memory, counting what torch's allocator holds in reserve."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty`, for large tensors. On a CPU it goes through NumPy, which asks for huge pages as torch does not."""
+    if device.type != "cpu":
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty(shape, f"i{dtype.itemsize}")).view(dtype)
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

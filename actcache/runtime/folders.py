@@ -19,6 +19,8 @@ from actcache.runtime.errors import ActcacheError, first_line
 
 Location = str | os.PathLike[str]
 UNFINISHED = ".partial"
+# The file that marks a folder as each thing that is stored.
+MARKERS = {"cache": "zarr.json", "lens": "lens.json", "head": "head.json"}
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -113,7 +115,8 @@ class Folder:
 
     @_reaching
     def read(self, name: str) -> bytes:
-        return self.fs.cat_file(f"{self.path}/{name}")
+        path = f"{self.path}/{name}"
+        return Path(path).read_bytes() if self.is_local else self.fs.cat_file(path)
 
     def read_json(self, name: str) -> Any:
         return json.loads(self.read(name))
@@ -159,6 +162,13 @@ class Folder:
             raise ActcacheError(f"{self} is a file; name a folder")
         if self.has(name) and not overwrite:
             raise ActcacheError(f"{self}/{name} exists; choose another folder or pass --overwrite")
+
+    def require_room(self, kind: str, overwrite: bool) -> None:
+        """For one of the kinds in MARKERS. No `overwrite` lets it replace another kind."""
+        self.require_vacant(MARKERS[kind], overwrite)
+        for other, marker in MARKERS.items():
+            if other != kind and self.has(marker):
+                raise ActcacheError(f"{self} is a {other}; give the {kind} a folder of its own")
 
 
 def local_file(location: Location) -> Path:

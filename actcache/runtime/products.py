@@ -1,5 +1,9 @@
 """Matrix products, by the fastest route that each device has."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -7,9 +11,23 @@ from torch import Tensor
 ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
-def gram(rows: Tensor) -> Tensor:
-    """`rows' rows`. NumPy, unlike torch, computes only one triangle of it."""
-    return torch.from_numpy(rows.numpy().T @ rows.numpy()) if rows.is_cpu else rows.T @ rows
+def multiply_doubles(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+    """`a @ b` in float64. Of `rows.T @ rows`, NumPy computes only one triangle, which torch does not."""
+    if not a.is_cpu:
+        return torch.mm(a, b, out=out)
+    np.matmul(a.numpy(), b.numpy(), out=out.numpy())
+    return out
+
+
+@contextmanager
+def yielding_to_numpy() -> Iterator[None]:
+    """Keep torch to one thread. NumPy's threads spin after a product, and a team of torch's crawls among them."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def multiply(a: Tensor, b: Tensor, dtype: torch.dtype = torch.float32, into: Tensor | None = None) -> Tensor:

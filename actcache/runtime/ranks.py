@@ -79,10 +79,8 @@ class Ranks:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         self.gather()
-        backend, store = (
-            "nccl" if device.type == "cuda" else "gloo",
-            distributed.PrefixStore(f"group/{next(self.names)}", self.store),
-        )
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        store = distributed.PrefixStore(f"group/{next(self.names)}", self.store)
         distributed.init_process_group(
             backend, store=store, rank=self.rank, world_size=self.size, timeout=timedelta(hours=2)
         )

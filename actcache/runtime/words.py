@@ -14,6 +14,8 @@ def word_key(text: str) -> str:
 
 def mentions(text: str, key: str) -> bool:
     """Whether the text says the word or the phrase. "cat's" says "cat", and "catalogue" does not."""
+    if text.isascii() and key.partition(" ")[0] not in text.lower():  # The common case, without normalising.
+        return False
     text, at = f" {word_key(text)} ", 0
     while (at := text.find(key, at + 1)) > 0:
         if not (text[at - 1].isalnum() or text[at + len(key)].isalnum()):

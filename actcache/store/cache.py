@@ -4,6 +4,7 @@ import io
 import json
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from actcache.store.readout import Readout
 
 READ_THREADS = 4
+RECORDS_AT_ONCE = 256
 
 
 def open(location: "Location | Cache") -> "Cache":
@@ -83,7 +85,8 @@ class Cache:
     def records(self) -> Iterator[dict[str, Any]]:
         """For each row, its example's own columns."""
         texts = self.contents.examples["columns"].take(self.contents.example_of_row[self.rows])
-        return (json.loads(text.as_py()) for text in texts)
+        blocks = (texts.slice(at, RECORDS_AT_ONCE).to_pylist() for at in range(0, len(texts), RECORDS_AT_ONCE))
+        return chain.from_iterable(json.loads(f"[{','.join(block)}]") for block in blocks)
 
     @property
     def holds_passages(self) -> bool:
@@ -171,6 +174,10 @@ class Cache:
         """For each example, digests of its images, or else of its whole text."""
         return self.contents.examples["subjects"].take(self._examples).to_pylist()
 
+    @property
+    def distinct_subjects(self) -> list[str]:
+        return pc.unique(pc.list_flatten(self.contents.examples["subjects"].take(self._examples))).to_pylist()
+
     def about(self, subjects: list[str]) -> np.ndarray:
         """For each row, whether its example has one of the subjects."""
         column = self.contents.examples["subjects"].combine_chunks()
@@ -221,4 +228,4 @@ class Cache:
 
     @cached_property
     def _examples(self) -> np.ndarray:
-        return np.unique(self.contents.example_of_row[self.rows])
+        return np.flatnonzero(np.bincount(self.contents.example_of_row[self.rows]))

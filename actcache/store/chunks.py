@@ -6,6 +6,7 @@ on cores that the model needs. The imports are late because `info` touches no ch
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ NAN = {"bfloat16": 0x7FC0, "float32": math.nan}
 BLOSC: dict[str, Any] = {"cname": "zstd", "clevel": 1}
 
 
+@lru_cache(256)
 def array_metadata(shape: tuple[int, int, int], chunk_rows: int, dtype: str, compress: bool) -> bytes:
     import zarr
     from zarr.codecs import BloscCodec, Crc32cCodec

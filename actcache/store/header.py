@@ -3,14 +3,15 @@
 import json
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any
 
 from actcache.runtime.errors import ActcacheError, DamageError, first_line
-from actcache.runtime.folders import Folder
+from actcache.runtime.folders import MARKERS, Folder
 from actcache.runtime.hashes import digest_json
 
 FORMAT_VERSION = 1
-GROUP_FILE = "zarr.json"
+GROUP_FILE = MARKERS["cache"]
 READOUT_FILE = "readout.safetensors"
 TOKENIZER_FILE = "tokenizer.json"
 BYTES_PER_VALUE = {"bfloat16": 2, "float32": 4}
@@ -57,7 +58,7 @@ class Header:
         fixed = {"model": self.model.weights, "stages": self.stages, "dtype": self.dtype}
         return fixed | {"tokenizer": self.tokenizer} | self.settings
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         return digest_json(self.recipe)
 

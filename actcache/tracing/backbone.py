@@ -7,13 +7,11 @@ from functools import cached_property
 from typing import Any
 
 import nnsight
-import numpy as np
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from actcache.store.chunks import STORED_AS
-from actcache.store.tensors import to_tensor
+from actcache.runtime.devices import allocate
 from actcache.tracing.anatomy import find_anatomy, weights_digest
 from actcache.tracing.checkpoint import Checkpoint
 from actcache.tracing.encoder import Prompt, Visuals
@@ -53,11 +51,7 @@ class Backbone:
         `rows` index the batch's flattened positions; the other states never leave their device.
         """
         places = [self.entrance(stage) for stage in stages]
-        shape = len(stages), len(rows), self.checkpoint.width
-        if self.device.type == "cpu":  # NumPy asks for huge pages, which torch does not.
-            states = to_tensor(np.empty(shape, STORED_AS[self.checkpoint.dtype]))
-        else:
-            states = torch.empty(shape, dtype=self.module.dtype, device=self.device)
+        states = allocate((len(stages), len(rows), self.checkpoint.width), self.module.dtype, self.device)
         rows = rows.to(self.device)
         with suppress(Finished), (self.envoy if whole else self.decoder).trace(**inputs, use_cache=False):
             for slot, place in enumerate(places):

@@ -45,10 +45,7 @@ class Strand:
         # M-RoPE puts its three axes before the batch.
         values = {"inputs_embeds": embeddings, "position_ids": positions[..., 0, :].movedim(-1, 0)}
         if inputs.get("deepstack_visual_embeds") is not None:  # Qwen3-VL adds image features at later layers.
-            is_image, features = (
-                inputs["visual_pos_masks"][0],
-                torch.stack(inputs["deepstack_visual_embeds"], 1),
-            )
+            is_image, features = inputs["visual_pos_masks"][0], torch.stack(inputs["deepstack_visual_embeds"], 1)
             spread = features.new_zeros(len(embeddings), *features.shape[1:])
             spread[is_image] = features
             values |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": spread}

@@ -5,7 +5,6 @@ and an extra normaliser takes it out again: the match is broken, and the text is
 """
 
 import re
-from bisect import bisect_right
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +14,9 @@ from actcache.runtime.errors import ActcacheError
 from actcache.runtime.words import increments
 
 BREAK = "\ufdd0"
+# A first guess at a window's length. Few texts have more.
+CHARACTERS_PER_TOKEN = 6
+TO_LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
 class SafeTokenizer:
@@ -66,27 +68,23 @@ class SafeTokenizer:
         return pieces
 
     def _first_window(self, text: str, start: int, size: int) -> str:
-        piece = text[start : start + 8 * size]
+        length = CHARACTERS_PER_TOKEN * size
         # A piece may tokenise differently once cut, so it is measured again until it fits.
-        while len(piece) > 1:
+        while True:
+            piece = _whole_words(text, start, length)
             escaped = self.escape(piece)
             encoding = self.encode(escaped, add_special_tokens=True)
-            if len(encoding) > size:
-                end = len(escaped[: max(end for _, end in encoding.offsets[:size])].replace(BREAK, ""))
-                piece = piece[: min(max(end, 1), len(piece) - 1)]
-            elif (cut := _last_word_boundary(text, start, start + len(piece))) < start + len(piece):
-                piece = text[start:cut]
-            else:
-                break
-        return piece
+            if len(encoding) <= size or len(piece) == 1:
+                return piece
+            fitting = len(escaped[: max(end for _, end in encoding.offsets[:size])].replace(BREAK, ""))
+            length = min(max(fitting, 1), len(piece) - 1)
 
 
-def _last_word_boundary(text: str, start: int, end: int) -> int:
-    """Where the last word in the second half of text[start:end] ends; `end` if there is no better place."""
-    ends = [match.end() for match in re.finditer(r"\S(?=\s)", text[start : end + 1])]
-    if end == len(text) or bisect_right(ends, (end - start) // 2) == len(ends):
-        return end
-    return start + ends[-1]
+def _whole_words(text: str, start: int, length: int) -> str:
+    """That many characters, less a broken word at the end, unless that word is half of them."""
+    end = start + length
+    words = TO_LAST_WORD_END.match(text, start + length // 2, end + 1) if end < len(text) else None
+    return text[start : words.end() if words else end]
 
 
 def _unnormalised(token: AddedToken) -> AddedToken:

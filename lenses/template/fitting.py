@@ -17,7 +17,7 @@ from actcache.lenses.settings import TemplateSettings
 from actcache.lenses.template.diagnostic import equal_shares, ranks
 from actcache.lenses.template.labels import label_rows
 from actcache.lenses.template.lens import TemplateLens, Word
-from actcache.lenses.template.moments import Moments
+from actcache.lenses.template.moments import GRAM_ROWS, Moments
 from actcache.lenses.template.whitening import Templates, cosines_by_ridge, whiten
 from actcache.runtime.devices import choose_device
 from actcache.runtime.errors import ActcacheError
@@ -32,7 +32,6 @@ from actcache.store.cache import Cache
 
 RIDGES = (1e-4, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
 VALIDATION_ROWS = 4096
-BLOCK_ROWS = 4096
 # In running text, a word needs this many positions.
 MIN_POSITIONS = 8
 
@@ -97,8 +96,8 @@ class Fit:
         if holding:
             self.split = split_cache(cache, settings.seed)
         else:  # What the earlier lens kept for testing stays out.
-            groups, tested = set(cache.groups), earlier.seen.test_groups if earlier else []
-            self.split = Split(sorted(groups.difference(tested)), [], sorted(groups.intersection(tested)))
+            tested = cache.in_groups(earlier.seen.test_groups if earlier else [])
+            self.split = Split(cache.take(~tested).groups, [], cache.take(tested).groups)
         self.validating = cache.in_groups(self.split.validation) & (self.rule == "auto")
         self.entries, self.labels = self._choose_words(~cache.in_groups(self.split.test))
         self.accumulated: Callable[[int], tuple[Moments, float | str]] = lru_cache(1)(self._accumulate)
@@ -163,8 +162,7 @@ class Fit:
         def read(block: np.ndarray) -> tuple[Tensor, Tensor]:
             return view.take(block).states(stage), torch.from_numpy(self.labels[places[block]])
 
-        for states, words in map_ahead(read, view.blocks(BLOCK_ROWS), ahead=0 if self.device.type == "cpu" else 2):
-            moments.add(states, words)
+        moments.add_all(map_ahead(read, view.blocks(GRAM_ROWS), ahead=1))
 
     def _validate(self, moments: Moments, stage: int) -> float:
         """The ridge with the best top-10 hit rate, and among equals the best reciprocal rank."""

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from actcache.store.cache import Cache
 
 MIN_TOKENS_BEFORE = 6
 SPOKEN = ("user", "assistant")
+Form = tuple[str, str]
+"""A word, and its spelling in one place."""
 
 
 class Labels(NamedTuple):
@@ -32,32 +35,33 @@ class Labels(NamedTuple):
 
 def label_rows(cache: Cache) -> Labels:
     ceiling: set[str] = set()
-    spellings: dict[str, Counter[str]] = defaultdict(Counter)
-    numbers: dict[str, int] = {}
+    forms: dict[Form, int] = {}
     of_row = np.full(len(cache), -1)
-    for place, word, spelling in _passages(cache, ceiling) if cache.holds_passages else _running_text(cache):
-        of_row[place] = numbers.setdefault(word, len(numbers))
-        spellings[word][spelling] += 1
-    words = sorted(numbers)
+    for place, form in _passages(cache, ceiling) if cache.holds_passages else _running_text(cache):
+        of_row[place] = forms.setdefault(form, len(forms))
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for (word, spelling), count in zip(forms, np.bincount(of_row[of_row >= 0]).tolist(), strict=True):
+        spellings[word][spelling.strip()] += count
+    words = sorted(spellings)
     commonest = [spellings[word].most_common(1)[0][0] for word in words]
-    return Labels(words, commonest, ceiling, Labels(list(numbers), [], ceiling, of_row).among(words))
+    return Labels(words, commonest, ceiling, Labels([word for word, _ in forms], [], ceiling, of_row).among(words))
 
 
-def _passages(cache: Cache, ceiling: set[str]) -> Iterator[tuple[int, str, str]]:
-    broken = 0
+def _passages(cache: Cache, ceiling: set[str]) -> Iterator[tuple[int, Form]]:
+    broken, key_of = 0, lru_cache(None)(word_key)
     for place, record in enumerate(cache.records()):
-        word = word_key(record["w"])
+        word = key_of(record["w"])
         if mentions(record["t"], word):
             broken += 1
             continue
-        if str(record.get("ceiling")).lower() == "true":
+        if "ceiling" in record and str(record["ceiling"]).lower() == "true":
             ceiling.add(word)
-        yield place, word, str(record.get("s") or word).strip()
+        yield place, (word, str(record.get("s") or word))
     if broken:
         notify(f"leaving out {broken:,} passages that say their own word")
 
 
-def _running_text(cache: Cache) -> Iterator[tuple[int, str, str]]:
+def _running_text(cache: Cache) -> Iterator[tuple[int, Form]]:
     """The passage rules, in place: the word follows a space, is whole, and has not been said in the example."""
     contents, places = cache.contents, np.full(cache.contents.rows, -1)
     places[cache.rows] = np.arange(len(cache))
@@ -74,4 +78,4 @@ def _running_text(cache: Cache) -> Iterator[tuple[int, str, str]]:
             if match and match.end() < len(text) and places[first + at] >= 0:
                 word = word_key(match[0])
                 if not mentions(text[:end], word):
-                    yield int(places[first + at]), word, match[0]
+                    yield int(places[first + at]), (word, match[0])

@@ -4,6 +4,7 @@ Every passage of word `w` weighs `1 / P_w`, so the passages are counted first. S
 fixed shift near the mean, since raw sums of squares lose a small spread around a large mean.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 
 import safetensors.torch
@@ -11,8 +12,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from actcache.runtime.devices import allocate
 from actcache.runtime.errors import ActcacheError
-from actcache.runtime.products import gram
+from actcache.runtime.products import multiply_doubles, yielding_to_numpy
+
+GRAM_ROWS = 8192
+# The passes before the Gram product take this many values at a time, which stay in a CPU's cache.
+TILE_VALUES = {"cpu": 1 << 18, "cuda": 1 << 26}
 
 
 @dataclass
@@ -41,17 +47,32 @@ class Moments:
 
     def add(self, h: Float[Tensor, "n d"], words: Int[Tensor, "n"] | list[int]) -> None:
         """Take in states, each with the number of its word."""
-        y = h.to(self.shift.device, torch.float64, copy=True)
-        words = torch.as_tensor(words, device=y.device)
-        if len(y) and not self.counts.any():
-            self.shift = y.median(0).values if len(y) < 256 else y[:: len(y) // 128].median(0).values
-        y -= self.shift
-        self.counts += words.bincount(minlength=len(self.counts))
-        self.sums.index_add_(0, words, y)
-        weights, squares = self.weights[words], torch.linalg.vector_norm(y, dim=1).square()
-        self.third += (weights * squares) @ y
-        self.fourth += weights @ squares.square()
-        self.second += gram(y.mul_(weights.sqrt()[:, None]))
+        self.add_all([(h, words)])
+
+    def add_all(self, batches: Iterable[tuple[Tensor, Tensor | list[int]]]) -> None:
+        """`add` for each batch, in working memory that they share: fresh memory costs more than the passes over it."""
+        device, width = self.shift.device, len(self.shift)
+        scaled, gram = (allocate((rows, width), torch.float64, device) for rows in (GRAM_ROWS, width))
+        for h, words in batches:
+            h, words = h.detach().to(device), torch.as_tensor(words, device=device)
+            if len(h) and not self.counts.any():
+                self.shift = h[:: max(1, len(h) // 128)].double().median(0).values
+            self.counts += words.bincount(minlength=len(self.counts))
+            with yielding_to_numpy():
+                for states, own in zip(h.split(GRAM_ROWS), words.split(GRAM_ROWS), strict=True):
+                    y = self._add_but_second(states, own, scaled[: len(states)])
+                    self.second += multiply_doubles(y.T, y, out=gram)
+
+    def _add_but_second(self, h: Tensor, words: Tensor, out: Tensor) -> Tensor:
+        """Returns `sqrt(v) y`, in `out`."""
+        height = max(1, TILE_VALUES[out.device.type] // out.shape[1])
+        for states, own, y in zip(h.split(height), words.split(height), out.split(height), strict=True):
+            self.sums.index_add_(0, own, y.copy_(states).sub_(self.shift))
+            weights, squares = self.weights[own], torch.linalg.vector_norm(y, dim=1).square()
+            self.third += (weights * squares) @ y
+            self.fourth += weights @ squares.square()
+            y.mul_(weights.sqrt()[:, None])
+        return out
 
     def __add__(self, other: "Moments") -> "Moments":
         """The moments of both shares of the same words' passages."""

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from actcache.lenses.template.moments import Moments
-from actcache.runtime.products import multiply
+from actcache.runtime.devices import allocate
+from actcache.runtime.products import multiply, multiply_doubles
 
 # Beyond these, the covariance is singular or has no effect.
 LEAST_RIDGE, MOST_RIDGE = 1e-10, 1e6
@@ -50,8 +51,11 @@ def whiten(moments: Moments, ridge: float | str) -> Templates:
     ridge = min(max(ridge, LEAST_RIDGE), MOST_RIDGE)
     covariance.diagonal().add_(ridge * variance)
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
-    vectors = centred.sums.div_(centred.counts.clamp_min(1)[:, None]) @ inverse
-    return Templates(vectors.float().cpu(), centred.shift.float().cpu(), torch.tensor(ridge, dtype=torch.float64))
+    differences = centred.sums.div_(centred.counts.clamp_min(1)[:, None])
+    vectors = allocate(differences.shape, torch.float32, torch.device("cpu"))
+    for rows, out in zip(differences.split(len(inverse)), vectors.split(len(inverse)), strict=True):
+        out.copy_(multiply_doubles(rows, inverse, out=covariance[: len(rows)]))  # That memory has served.
+    return Templates(vectors, centred.shift.float().cpu(), torch.tensor(ridge, dtype=torch.float64))
 
 
 def cosines_by_ridge(moments: Moments, h: Float[Tensor, "n d"], ridges: Sequence[float]) -> Iterator[Tensor]:

@@ -13,10 +13,10 @@ from actcache.lenses.tuned.training import (
     BLOCK_ROWS,
     Fitted,
     Validation,
-    allocate,
     batch_rows,
     fetch,
     hold,
+    scratch_array,
     summarise,
     through_norm,
 )
@@ -83,7 +83,7 @@ class SgdRecipe:
         """Hold every training token's final state and moments, computed once for all stages, steps and ranks."""
         final = hold(self.training, self.training.final_stage)
         shapes = (len(final),), (len(final), 0 if self.vocabulary.softcap else final.shape[1])
-        logsumexp, mean = (torch.from_numpy(allocate(shape, "float32")) for shape in shapes)
+        logsumexp, mean = (torch.from_numpy(scratch_array(shape, "float32")) for shape in shapes)
 
         def moments(start: int) -> dict[str, Tensor]:
             z = self.readout.standardise(final[start : start + BLOCK_ROWS].to(self.device))

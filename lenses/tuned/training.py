@@ -60,7 +60,7 @@ def subsample(cache: Cache, limit: int, seed: int) -> Cache:
     return cache.take(np.random.default_rng(seed).permutation(len(cache))[:limit])
 
 
-def allocate(shape: tuple[int, ...], dtype: str) -> np.ndarray:
+def scratch_array(shape: tuple[int, ...], dtype: str) -> np.ndarray:
     size = np.prod(shape) * np.dtype(dtype).itemsize
     if size <= MEMORY_BYTES:
         return np.empty(shape, dtype)
@@ -72,7 +72,7 @@ def allocate(shape: tuple[int, ...], dtype: str) -> np.ndarray:
 
 def hold(cache: Cache, stage: int) -> Float[Tensor, "tokens d"]:
     shape = len(cache), cache.header.model.width
-    return to_tensor(cache.read_into(allocate(shape, STORED_AS[cache.header.dtype]), stage))
+    return to_tensor(cache.read_into(scratch_array(shape, STORED_AS[cache.header.dtype]), stage))
 
 
 def batch_rows(count: int, size: int, steps: int, seed: int) -> Iterator[Tensor]:

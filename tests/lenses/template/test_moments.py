@@ -9,6 +9,7 @@ from sklearn import covariance
 
 from actcache import ActcacheError
 from actcache.lenses import Moments
+from actcache.lenses.template import moments as accumulating
 from actcache.lenses.template.whitening import cosines_by_ridge, shrinkage, whiten
 
 
@@ -46,6 +47,17 @@ def test_templates_equal_the_formula_on_unbalanced_data(offset):
     counts = [1, 3, 40, 200, 7]
     h, words = sample(counts, offset)
     assert close(whiten(streamed(counts, h, words), 0.01).vectors, naive_templates(h, words, 0.01))
+
+
+def test_a_batch_may_span_many_products_and_tiles(monkeypatch):
+    monkeypatch.setattr(accumulating, "GRAM_ROWS", 50)
+    monkeypatch.setitem(accumulating.TILE_VALUES, "cpu", 9 * 7)
+    counts, threads = [11] * 20, torch.get_num_threads()
+    (h, words), moments = sample(counts, 10), Moments.expecting(counts, 9)
+    moments.add_all([(h[:130], words[:130]), (h[130:], words[130:])])
+    share = covariance.ledoit_wolf(h.numpy())[1]
+    assert close(whiten(moments, "ledoit-wolf").vectors, naive_templates(h, words, share / (1 - share)))
+    assert torch.get_num_threads() == threads
 
 
 @pytest.mark.parametrize("offset", [0, 1e3])
