@@ -1,5 +1,6 @@
 """A folder on any fsspec file system, in which a file appears whole or not at all."""
 
+import io
 import json
 import os
 import re
@@ -93,6 +94,11 @@ class Folder:
         return not isinstance(self.fs, LocalFileSystem | MemoryFileSystem)
 
     @property
+    def readers(self) -> int:
+        """How many threads should read ahead. On two cores, local files come fastest without any."""
+        return 4 if self.is_remote or (os.cpu_count() or 1) > 2 else 0
+
+    @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 
@@ -115,8 +121,10 @@ class Folder:
 
     @_reaching
     def read(self, name: str) -> bytes:
-        path = f"{self.path}/{name}"
-        return Path(path).read_bytes() if self.is_local else self.fs.cat_file(path)
+        if not self.is_local:
+            return self.fs.cat_file(f"{self.path}/{name}")
+        with io.FileIO(f"{self.path}/{name}") as file:  # A cache has thousands of small files, and fsspec costs more.
+            return file.readall()
 
     def read_json(self, name: str) -> Any:
         return json.loads(self.read(name))

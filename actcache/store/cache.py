@@ -1,10 +1,8 @@
 """Read a cache. Its tables need no torch, which is imported only when states or the readout are asked for."""
 
 import io
-import json
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +15,7 @@ from actcache.runtime.progress import notify
 from actcache.runtime.stages import choose_stages, format_stages
 from actcache.runtime.threads import map_ahead
 from actcache.store.chunks import STORED_AS
-from actcache.store.contents import ChunkRead, Contents
+from actcache.store.contents import ChunkRead, Contents, parse_records
 from actcache.store.header import BYTES_PER_VALUE, FORMAT_VERSION, TEXT_ROLES
 from actcache.store.parts import CHOICE_COLUMNS, THUMBNAILS
 from actcache.store.selection import matching_rows
@@ -30,9 +28,6 @@ if TYPE_CHECKING:
 
     from actcache.store.batches import Batches
     from actcache.store.readout import Readout
-
-READ_THREADS = 4
-RECORDS_AT_ONCE = 256
 
 
 def open(location: "Location | Cache") -> "Cache":
@@ -84,9 +79,7 @@ class Cache:
 
     def records(self) -> Iterator[dict[str, Any]]:
         """For each row, its example's own columns."""
-        texts = self.contents.examples["columns"].take(self.contents.example_of_row[self.rows])
-        blocks = (texts.slice(at, RECORDS_AT_ONCE).to_pylist() for at in range(0, len(texts), RECORDS_AT_ONCE))
-        return chain.from_iterable(json.loads(f"[{','.join(block)}]") for block in blocks)
+        return parse_records(self.contents.examples["columns"].take(self.contents.example_of_row[self.rows]))
 
     @property
     def holds_passages(self) -> bool:
@@ -108,8 +101,8 @@ class Cache:
     @property
     def causal(self) -> bool:
         """Whether no text position here could attend to a later token."""
-        text = self.tokens.filter(pc.field("role").isin(TEXT_ROLES))
-        return pc.all(text["causal"], min_count=0).as_py()
+        is_text = pc.is_in(self._attention["role"], pa.array(TEXT_ROLES))
+        return pc.all(self._attention["causal"].filter(is_text), min_count=0).as_py()
 
     @property
     def readout(self) -> "Readout":
@@ -134,7 +127,7 @@ class Cache:
         def fetch(chunk: ChunkRead) -> None:
             out[chunk.places] = chunk.read(stage)
 
-        for _ in map_ahead(fetch, self.contents.chunk_reads(self.rows), READ_THREADS):
+        for _ in map_ahead(fetch, self.contents.chunk_reads(self.rows), self.folder.readers):
             pass
         return out
 
@@ -196,7 +189,7 @@ class Cache:
 
     def info(self) -> dict[str, Any]:
         header = self.header
-        roles = pc.value_counts(self.tokens["role"]).to_pylist()
+        roles = pc.value_counts(self._attention["role"]).to_pylist()
         return {
             "format_version": FORMAT_VERSION,
             "model": header.model.name,
@@ -225,6 +218,10 @@ class Cache:
         if missing := self.contents.missing:
             total = missing + len(self.contents.examples)
             notify(f"{self.folder} is unfinished: {missing:,} of its {total:,} examples are not extracted yet")
+
+    @cached_property
+    def _attention(self) -> pa.Table:
+        return self.contents.token_columns("role", "causal").take(self.rows)
 
     @cached_property
     def _examples(self) -> np.ndarray:

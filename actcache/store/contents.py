@@ -7,6 +7,7 @@ module there is only one sequence of rows, the same however the work was divided
 import json
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
     from actcache.store.readout import Readout
+
+RECORDS_AT_ONCE = 256
 
 
 class ChunkRead(NamedTuple):
@@ -47,7 +50,7 @@ class Contents:
         self.manifest = Manifest.read(folder)  # Before the parts, which a live writer may be adding to.
         self.parts = committed_parts(folder, self.header)
         stored = self._concatenate(EXAMPLES, EXAMPLE_SCHEMA)
-        expected = self.manifest.records.filter(pc.field("error").is_null())
+        expected = self.manifest.records.filter(self.manifest.records["error"].is_null())
         found = pc.index_in(expected["digest"], stored["digest"].combine_chunks()).drop_null().to_numpy()
         self.missing = len(expected) - len(found)
         if self.missing and self.manifest.finished:
@@ -79,12 +82,18 @@ class Contents:
     def tokens(self) -> pa.Table:
         return self._concatenate(TOKENS, TOKEN_SCHEMA).take(self._stored_row)
 
+    def token_columns(self, *names: str) -> pa.Table:
+        """Some columns of `tokens`, without reading the others."""
+        if "tokens" in vars(self):
+            return self.tokens.select(names)
+        return self._concatenate(TOKENS, pa.schema(map(TOKEN_SCHEMA.field, names))).take(self._stored_row)
+
     @cached_property
     def columns(self) -> pa.Table:
         """Each example's id and group, then the dataset's own columns."""
         values: dict[str, list[Any]] = {}
-        for at, text in enumerate(self.examples["columns"]):
-            for name, value in json.loads(text.as_py()).items():
+        for at, record in enumerate(parse_records(self.examples["columns"])):
+            for name, value in record.items():
                 if name not in values:
                     values[name] = [None] * len(self.examples)
                 values[name][at] = value
@@ -106,8 +115,14 @@ class Contents:
             first += part.rows
 
     def _concatenate(self, name: str, schema: pa.Schema) -> pa.Table:
-        tables = map_ahead(lambda part: part.table(name), self.parts, REQUESTS * self.folder.is_remote)
+        tables = map_ahead(lambda part: part.table(name, schema.names), self.parts, REQUESTS * self.folder.is_remote)
         return pa.concat_tables([schema.empty_table(), *tables])
+
+
+def parse_records(texts: pa.ChunkedArray) -> Iterator[dict[str, Any]]:
+    """One call of the parser for many records takes a third of the time."""
+    blocks = (texts.slice(at, RECORDS_AT_ONCE).to_pylist() for at in range(0, len(texts), RECORDS_AT_ONCE))
+    return chain.from_iterable(json.loads(f"[{','.join(block)}]") for block in blocks)
 
 
 def _typed(values: list[Any]) -> pa.Array:

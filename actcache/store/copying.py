@@ -8,10 +8,10 @@ from actcache.runtime.folders import Folder, Location
 from actcache.runtime.progress import progress
 from actcache.runtime.stages import StageSpec, choose_stages
 from actcache.runtime.threads import map_ahead
-from actcache.store.cache import READ_THREADS, Cache, open
+from actcache.store.cache import Cache, open
 from actcache.store.header import GROUP_FILE, TOKENIZER_FILE, Header
 from actcache.store.manifest import MANIFEST_FILE, Manifest
-from actcache.store.parts import ARRAY_FILE, PARTS, Part, chunk_name, commit_part
+from actcache.store.parts import ARRAY_FILE, PARTS, WRITE_THREADS, Part, chunk_name, commit_part
 from actcache.store.verify import verify
 from actcache.store.writer import begin, clear, stored_header
 
@@ -21,9 +21,8 @@ def copy(source: Location, target: Location, *, stages: StageSpec = None, overwr
     cache, folder = open(source), Folder.at(target)
     if len(cache) != cache.contents.rows:
         raise ActcacheError("a copy holds every example, so it cannot be made of a selection; extract those alone")
-    if f"{folder.identity}/".startswith(f"{cache.folder.identity}/") or cache.folder.identity.startswith(
-        f"{folder.identity}/"
-    ):
+    outer, inner = sorted(f"{each.identity}/" for each in (folder, cache.folder))
+    if inner.startswith(outer):
         raise ActcacheError(f"{folder} and {cache.folder} are the same folder, or one is inside the other")
     chosen = {
         *choose_stages(stages, cache.stages, str(cache.folder)),
@@ -45,7 +44,7 @@ def copy(source: Location, target: Location, *, stages: StageSpec = None, overwr
         folder, header, contents.manifest._replace(finished=False), readout, cache.folder.read(TOKENIZER_FILE).decode()
     )
     with progress("copy", len(contents.parts), "parts") as advance:
-        for _ in map_ahead(partial(_copy_part, header, folder), contents.parts, READ_THREADS):
+        for _ in map_ahead(partial(_copy_part, header, folder), contents.parts, WRITE_THREADS):
             advance(1)
     if problems := verify(target).problems:
         raise DamageError(problems[0], "run `actcache verify --repair` on the copy, then copy again")

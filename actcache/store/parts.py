@@ -113,9 +113,9 @@ class Part:
             raise damaged(self.folder, name, "is damaged")
         return content
 
-    def table(self, name: str) -> pa.Table:
+    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         try:
-            table = from_parquet(self.file(name), None if name == THUMBNAILS else self.rows)
+            table = from_parquet(self.file(name), None if name == THUMBNAILS else self.rows, columns)
             sizes = table["rows"].to_numpy() if name == EXAMPLES else np.array([len(table)])
             if name == THUMBNAILS or (sizes.sum() == self.rows and 0 < sizes.min() <= sizes.max() <= self.rows):
                 return table
@@ -181,7 +181,7 @@ def commit_part(
     write_group(folder, {"fingerprint": header.fingerprint, **shape, "files": digests})
 
 
-def from_parquet(content: bytes, most_rows: int | None = None) -> pa.Table:
+def from_parquet(content: bytes, most_rows: int | None = None, columns: list[str] | None = None) -> pa.Table:
     """Raises ValueError for a file that declares far more than its bytes could hold."""
     file, most_bytes = pq.ParquetFile(pa.BufferReader(content)), (1 << 26) + 1000 * len(content)
     groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
@@ -189,7 +189,7 @@ def from_parquet(content: bytes, most_rows: int | None = None) -> pa.Table:
         raise ValueError("too many rows")
     if sum(group.total_byte_size for group in groups) > most_bytes:
         raise ValueError("too many bytes")
-    return file.read(use_threads=False)
+    return file.read(columns, use_threads=False)
 
 
 def to_parquet(table: pa.Table) -> bytes:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from actcache.runtime.errors import ActcacheError
 from actcache.store.contents import Contents
 from actcache.store.header import ROLES
+from actcache.store.parts import TOKEN_SCHEMA
 
 
 def matching_rows(contents: Contents, name: str, wanted: Any) -> np.ndarray:
@@ -29,16 +30,17 @@ def matching_rows(contents: Contents, name: str, wanted: Any) -> np.ndarray:
 
 
 def _find_column(contents: Contents, name: str) -> tuple[str, pa.ChunkedArray]:
-    tables = {"tokens": contents.tokens.drop_columns("example_id"), "examples": contents.columns}
+    tables = {"tokens": TOKEN_SCHEMA.names[1:], "examples": contents.columns.column_names}
     found = [
-        (kind, table[column])
-        for kind, table in tables.items()
-        for column in table.column_names
+        (kind, column)
+        for kind, columns in tables.items()
+        for column in columns
         if name.lower() in (column.lower(), f"{kind}.{column}".lower())
     ]
     if len(found) > 1:
         raise ActcacheError(f"both tokens and examples have `{name}`; write tokens.{name} or examples.{name}")
     if not found:
-        columns = ", ".join(column for table in tables.values() for column in table.column_names)
-        raise ActcacheError(f"{contents.folder} has no column `{name}`; it has {columns}")
-    return found[0]
+        known = ", ".join(column for columns in tables.values() for column in columns)
+        raise ActcacheError(f"{contents.folder} has no column `{name}`; it has {known}")
+    ((kind, column),) = found
+    return kind, (contents.tokens if kind == "tokens" else contents.columns)[column]

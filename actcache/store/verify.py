@@ -1,7 +1,7 @@
 """Read every byte of a cache against its checksums, and drop what is damaged so that extract refills it."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from actcache.runtime.errors import DamageError
@@ -9,7 +9,6 @@ from actcache.runtime.folders import Folder, Location
 from actcache.runtime.progress import progress
 from actcache.runtime.threads import map_ahead
 from actcache.store.bundle import read_readout, read_tokenizer
-from actcache.store.cache import READ_THREADS
 from actcache.store.contents import Contents
 from actcache.store.header import GROUP_FILE, READOUT_FILE, TOKENIZER_FILE, Header
 from actcache.store.manifest import MANIFEST_FILE, Manifest
@@ -30,20 +29,22 @@ def verify(location: Location, *, repair: bool = False) -> Verdict:
     header = Header.read(folder)
     parts = {f"{PARTS}/{part.name}": part for part in part_folders(folder)}
     committed = {name: part for name, part in parts.items() if part.has(GROUP_FILE)}
-    checks: dict[str, Callable[[], object]] = {
+    files: dict[str, Callable[[], object]] = {
         MANIFEST_FILE: partial(Manifest.read, folder),
         READOUT_FILE: partial(read_readout, folder, header.readout),
         TOKENIZER_FILE: partial(read_tokenizer, folder, header.tokenizer),
-        **{name: partial(_read_part, part, header) for name, part in committed.items()},
     }
-    problems = {}
-    with progress("verify", len(checks), "items") as advance:
-        for name, problem in zip(checks, map_ahead(_problem, checks.values(), READ_THREADS), strict=True):
+    # These come first and alone: the readout's check imports torch, which crawls beside busy threads.
+    problems = {name: problem for name, check in files.items() if (problem := _problem(check))}
+    checks = (partial(_read_part, part, header) for part in committed.values())
+    with progress("verify", len(committed), "parts") as advance:
+        for name, problem in zip(committed, map_ahead(_problem, checks, folder.readers), strict=True):
             if problem:
                 problems[name] = problem
             advance(1)
     found = list(problems.values())
-    if not found and (lost := _problem(partial(Contents, folder))):
+    opened = cache(partial(Contents, folder))
+    if not found and (lost := _problem(opened)):
         found.append(lost)
     if repair:
         if found and MANIFEST_FILE not in problems:
@@ -53,7 +54,7 @@ def verify(location: Location, *, repair: bool = False) -> Verdict:
                 committed[name].remove(GROUP_FILE)
             folder.remove(name)
     readable = not found or (repair and MANIFEST_FILE not in problems)
-    return Verdict(len(committed), found, Contents(folder).missing if readable else None)
+    return Verdict(len(committed), found, opened().missing if readable else None)
 
 
 def _read_part(folder: Folder, header: Header) -> None:

@@ -29,7 +29,7 @@ def test_a_copy_resumes_and_fits_the_same_lens(source, tmp_path, monkeypatch):
         commit(*arguments)
 
     monkeypatch.setattr(copying, "commit_part", failing)
-    monkeypatch.setattr(copying, "READ_THREADS", 0)
+    monkeypatch.setattr(copying, "WRITE_THREADS", 0)
     with pytest.raises(OSError, match="link"):
         actcache.copy(source.folder.path, tmp_path / "copy", stages="1,3")
     assert actcache.open(tmp_path / "copy").info()["missing"]
