@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 import actcache
+from actcache.runtime.products import multiply
 from benchmarks.harness import SMOLLM, SMOLVLM, measure_command, passages, race
 from benchmarks.laya import QUESTIONS
 from benchmarks.synthetic import random_readout, write_cache
@@ -89,6 +90,8 @@ def _calls(size):
     ids = model.checkpoint.encoder.processor(texts, padding=True, return_tensors="pt")
     requests = [({"image": path}, dict(enumerate(QUESTIONS))) for path in Path("test/images").iterdir()][:size]
 
+    unembedding = lens.readout.weight.float()
+
     def read(pattern):
         return lambda: [len(path.read_bytes()) for path in Path("parts").glob(pattern) if path.is_file()]
 
@@ -104,7 +107,7 @@ def _calls(size):
         "floor, read one stage's files": read("parts/*/states/c.1.*"),
         "states": lambda: cache.states(1),
         "lenses.load": lambda: actcache.lenses.load("lens"),
-        "floor, the unembedding's product": lambda: lens.readout(h),
+        "floor, the unembedding's product": lambda: multiply(h, unembedding.T),
         "tuned top": lambda: lens.top(h, 20),
         "template top": lambda: template.top(h, 20),
         "direction": lambda: lens.direction("blue", 20),

@@ -74,8 +74,18 @@ def unrelated():
         for inputs in ready:
             plain(**inputs, use_cache=False)
 
-    ours, limit = race(3, lambda: extract(model, texts), bare)
+    def write():
+        folder, size = (
+            tempfile.mkdtemp(dir=CACHES.name),
+            128 * 128 * model.checkpoint.width * model.module.dtype.itemsize,
+        )
+        content = bytes(size)
+        for stage in range(len(model.stages)):
+            Path(folder, str(stage)).write_bytes(content)
+
+    ours, limit, writing = race(3, lambda: extract(model, texts), bare, write)
     compare("128 unrelated prompts of 128 tokens", ours, "the bare forward pass", limit)
+    print(f"  writing as many bytes, and nothing else: {writing:.2f} s")
 
 
 def mixed():

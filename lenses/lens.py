@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -58,6 +59,7 @@ class Lens(ABC):
         """Scores as `top` reports them."""
         return scores
 
+    @torch.no_grad()
     def top(self, h: Float[Tensor, "... d"], stage: int, k: int = 10) -> Top:
         def spelled(ids: Any) -> Any:
             return [spelled(item) for item in ids] if isinstance(ids, list) else self.spell(ids)

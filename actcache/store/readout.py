@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from actcache.runtime.hashes import digest
+from actcache.runtime.products import multiply
 
 # Of the logits' size. The model rounds its own at every step; this readout computes in float32.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
@@ -45,7 +46,11 @@ class Readout:
     def __call__(self, h: Float[Tensor, "... d"]) -> Float[Tensor, "... vocabulary"]:
         """Logits in float32, on the device of `h`."""
         weight, bias, gain, shift = self._parameters(h.device)
-        return self._cap(functional.linear(self.standardise(h) * gain + shift, weight, bias))
+        normed = self.standardise(h) * gain + shift
+        if torch.is_grad_enabled():
+            return self._cap(functional.linear(normed, weight, bias))
+        logits = multiply(normed.reshape(-1, len(gain)), weight.T).add_(bias)
+        return self._cap(logits.view(*h.shape[:-1], len(bias)))
 
     def standardise(self, h: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
         """The final norm, before its gain and shift."""

@@ -43,7 +43,7 @@ def verify(location: Location, *, repair: bool = False) -> Verdict:
                 problems[name] = problem
             advance(1)
     found = list(problems.values())
-    opened = cache(partial(Contents, folder))
+    opened = cache(partial(Contents, folder))  # A sound cache is opened once. A repair finds it not yet opened.
     if not found and (lost := _problem(opened)):
         found.append(lost)
     if repair:

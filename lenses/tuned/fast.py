@@ -166,11 +166,10 @@ class FastRecipe:
         scale = self._final_size / (h @ weight.T + bias).norm(dim=1).median().clamp_min(1e-12)
         translator = Translator(scale * weight - torch.eye(len(bias), device=self.device), scale * bias)
         logit_lens, tuned = self.validation.score(h), self.validation.score(translator(h))
-        kept, best, best_step = (
-            (translator.to("cpu"), tuned, student.best_step) if tuned.kl < logit_lens.kl else (None, logit_lens, 0)
-        )
+        helps = tuned.kl < logit_lens.kl
+        best, best_step = (tuned, student.best_step) if helps else (logit_lens, 0)
         summary = summarise(student.stage, logit_lens, best, best_step, student.history[-1]["step"])
-        return Fitted(kept, summary, student.history)
+        return Fitted(translator.to("cpu") if helps else None, summary, student.history)
 
     def _estimate(self, h: Tensor, matrix: Tensor) -> Score:
         """The validation score on one fixed, wide sample of the vocabulary."""

@@ -114,3 +114,11 @@ def test_examples_that_share_any_image_stay_on_one_side(loaded, images, tmp_path
     pair = set(cache.examples["group"].to_pylist()[:2])
     assert len(pair) == 2
     assert all(pair in map(set, split_cache(cache, seed)) for seed in range(5))
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3,), (2, 3)])
+def test_the_readout_is_the_same_with_and_without_autograd(shape, text_cache):
+    readout, h = text_cache("gemma2").readout, torch.randn(*shape, 32)
+    with torch.no_grad():
+        fast = readout(h)
+    torch.testing.assert_close(fast, readout(h), atol=1e-4, rtol=1e-4)
