@@ -5,6 +5,7 @@ The logit lens (nostalgebraist, 2020) is the tuned lens whose translators are ze
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -106,9 +107,13 @@ class TunedLens(Lens):
         if len(ids) != 1:
             raise ActcacheError(f"{word!r} is {len(ids)} tokens; only a template lens has directions for such words")
         readout, translator = self.readout, self._translator(stage)
-        row = (readout.weight[ids[0]].float() - readout.weight.mean(0, dtype=torch.float32)) * readout.gain
+        row = (readout.weight[ids[0]].float() - self._mean_row) * readout.gain
         row = row - row.mean() if readout.centred else row
         return functional.normalize(row if translator is None else row + row @ translator.weight, dim=0)
+
+    @cached_property
+    def _mean_row(self) -> Float[Tensor, "d"]:
+        return self.readout.weight.mean(0, dtype=torch.float32)
 
     def _translator(self, stage: int) -> Translator | None:
         if stage != self.model.layers:  # The final stage needs no translating.
