@@ -7,6 +7,7 @@ import transformers
 from PIL import Image
 
 import actcache
+from actcache.tracing import masks
 from tests.families import save_tiny
 
 transformers.logging.disable_progress_bar()
@@ -50,3 +51,10 @@ def text_cache(loaded, tmp_path_factory):
         return actcache.extract(loaded(family, dtype), records, tmp_path_factory.mktemp("cache"))
 
     return build
+
+
+@pytest.fixture
+def banded(monkeypatch):
+    """Even a tiny model's rows attend band by band, as long trees do."""
+    monkeypatch.setattr(masks, "BAND", 8)
+    monkeypatch.setattr(masks, "MAX_DENSITY", 1)

@@ -50,3 +50,9 @@ def test_calibration_and_evaluation_claim_only_what_they_measured(tiny):
     found = calibrate(head, asked(40))["temperatures"]
     assert (found["choice"], found["score"], found["noul"] == 3.5) == (1.5, 2.5, False)
     assert evaluate(head, asked(4, 100), n_permutations=2)["flip_rate"] is None
+
+
+def test_an_image_in_a_column_that_is_not_read_is_an_error(tmp_path):
+    assert len(read_items(asked(1, source="a survey"), tmp_path)) == 1
+    with pytest.raises(ActcacheError, match="`scan` is not read"):
+        read_items(asked(1, scan="a.png"), tmp_path)

@@ -19,6 +19,7 @@ from actcache.heads.settings import TYPES, TrainSettings
 from tests.families import TEXT_FAMILIES, VISION_FAMILIES
 from tests.heads.conftest import CHOICE, NOUL, SCORE, new_head
 
+pytestmark = pytest.mark.usefixtures("banded")
 CAUSAL = [family for family in [*VISION_FAMILIES, *TEXT_FAMILIES] if family != "paligemma2"]
 
 

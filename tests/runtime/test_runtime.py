@@ -46,3 +46,13 @@ def test_the_first_writer_wins(hard_links, tmp_path, monkeypatch):
 def test_ties_are_transitive():
     split = split_groups("abcdef", 0, ties=[("d", "x"), ("c", "b"), ("x", "c"), ("a", "d")])
     assert sorted(map(sorted, split)) == [["a", "b", "c", "d"], ["e"], ["f"]]
+
+
+def test_overwrite_replaces_only_the_same_kind_of_thing(tmp_path):
+    folder = Folder.at(tmp_path)
+    folder.write("lens.json", b"{}")
+    folder.require_room("lens", overwrite=True)
+    with pytest.raises(ActcacheError, match="--overwrite"):
+        folder.require_room("lens", overwrite=False)
+    with pytest.raises(ActcacheError, match="is a lens; give the head"):
+        folder.require_room("head", overwrite=True)

@@ -11,6 +11,7 @@ from tests.conftest import sentences
 from tests.families import TEXT_FAMILIES, UNLISTED_FAMILIES, VISION_FAMILIES
 from tests.plain import Plain, relative_error
 
+pytestmark = pytest.mark.usefixtures("banded")
 QUESTIONS = ["What colour is it? A. red", "What colour is it? A. blue or green", "What colour is it?", "Why"]
 CHAT = [
     {"role": "system", "content": "Be brief."},
