@@ -53,13 +53,13 @@ class Sequences:
         self.encoder, self.settings, self.masked = encoder, settings, masked
         self.max_len = min(settings.max_len, encoder.max_tokens or settings.max_len)
         self._ids = lru_cache(4096)(lambda text: encoder.tokenizer.encode(text, add_special_tokens=False).ids)
-        self._frame = lru_cache(256)(self._find_frame)
+        self._frames = lru_cache(256)(self._find_frame)
 
     def opening(self, visuals: Visuals | None) -> Ids:
-        return self._frame(tuple(visuals.expansions) if visuals else ())[0]
+        return self._frame(visuals)[0]
 
     def lay_out(self, visuals: Visuals | None, state: str, question: Question) -> Layout:
-        opening, closing = self._frame(tuple(visuals.expansions) if visuals else ())
+        opening, closing = self._frame(visuals)
         escape = self.encoder.tokenizer.escape
         asked, texts = f"{question.type} question: {escape(question.instructions)}", map(escape, question.options)
         if self.masked:
@@ -93,6 +93,9 @@ class Sequences:
             return options
         share = (budget - QUESTION_RESERVE) // len(options)
         return [ids[: max(OPTION_FLOOR - self.masked, share - 1)] for ids in options]
+
+    def _frame(self, visuals: Visuals | None) -> tuple[Ids, str]:
+        return self._frames(tuple(visuals.expansions) if visuals else ())
 
     def _find_frame(self, expansions: tuple[str, ...]) -> tuple[Ids, str]:
         """The ids before a user's text, images included, and the text from its end to the start of the reply."""

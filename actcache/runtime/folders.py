@@ -172,7 +172,7 @@ class Folder:
             raise ActcacheError(f"{self}/{name} exists; choose another folder or pass --overwrite")
 
     def require_room(self, kind: str, overwrite: bool) -> None:
-        """For one of the kinds in MARKERS. No `overwrite` lets it replace another kind."""
+        """For one of the kinds in MARKERS. Even with `overwrite`, it never replaces another kind."""
         self.require_vacant(MARKERS[kind], overwrite)
         for other, marker in MARKERS.items():
             if other != kind and self.has(marker):

@@ -120,7 +120,7 @@ class Contents:
 
 
 def parse_records(texts: pa.ChunkedArray) -> Iterator[dict[str, Any]]:
-    """One call of the parser for many records takes a third of the time."""
+    """Many records to a call of the parser, which has a fixed cost."""
     blocks = (texts.slice(at, RECORDS_AT_ONCE).to_pylist() for at in range(0, len(texts), RECORDS_AT_ONCE))
     return chain.from_iterable(json.loads(f"[{','.join(block)}]") for block in blocks)
 

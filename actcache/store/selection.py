@@ -30,7 +30,8 @@ def matching_rows(contents: Contents, name: str, wanted: Any) -> np.ndarray:
 
 
 def _find_column(contents: Contents, name: str) -> tuple[str, pa.ChunkedArray]:
-    tables = {"tokens": TOKEN_SCHEMA.names[1:], "examples": contents.columns.column_names}
+    of_tokens = [column for column in TOKEN_SCHEMA.names if column != "example_id"]
+    tables = {"tokens": of_tokens, "examples": contents.columns.column_names}
     found = [
         (kind, column)
         for kind, columns in tables.items()
