@@ -1,44 +1,19 @@
-"""Trace a vision-language model once, then fit and read lenses from the cache alone."""
+"""Trace a vision-language model once, then fit and read lenses from the cache alone.
 
-from typing import TYPE_CHECKING
+Example:
+    >>> cache = actcache.extract("openai-community/gpt2", "texts.jsonl", "runs/cache")
+    >>> lens = actcache.lenses.fit_tuned(cache)
+    >>> lens.top(cache.select(last=True).states(8), stage=8).tokens
+"""
 
-from actcache.runtime.errors import ActcacheError as ActcacheError
-from actcache.runtime.lazy import lazy_exports
+import lazy_loader
 
-if TYPE_CHECKING:
-    from actcache import data as data
-    from actcache import heads as heads
-    from actcache import lenses as lenses
-    from actcache.data import words as words
-    from actcache.store.cache import Cache as Cache
-    from actcache.store.cache import open as open
-    from actcache.store.copying import copy as copy
-    from actcache.store.verify import verify as verify
-    from actcache.tracing.extract import extract as extract
-    from actcache.tracing.extract import preview as preview
-    from actcache.tracing.interventions import ablate as ablate
-    from actcache.tracing.interventions import patch as patch
-    from actcache.tracing.interventions import recovery as recovery
-    from actcache.tracing.interventions import steer as steer
-    from actcache.tracing.interventions import swap as swap
-    from actcache.tracing.model import load_model as load_model
+from actcache.runtime.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
+# The names are those of the stub beside this file. Each is imported on first use, so `--help` never waits for torch.
+__getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-__getattr__, __dir__ = lazy_exports(
-    __name__,
-    {
-        "data": "data",
-        "words": "data.words",
-        "heads": "heads",
-        "lenses": "lenses",
-        "Cache": "store.cache",
-        "open": "store.cache",
-        "copy": "store.copying",
-        "verify": "store.verify",
-        "extract": "tracing.extract",
-        "preview": "tracing.extract",
-        "load_model": "tracing.model",
-        **dict.fromkeys(("steer", "ablate", "swap", "patch", "recovery"), "tracing.interventions"),
-    },
-)
+
+def __dir__() -> list[str]:
+    return list(__all__)

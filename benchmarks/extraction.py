@@ -19,7 +19,7 @@ CACHES = tempfile.TemporaryDirectory()  # Removed at exit, since deleting a cach
 
 def extract(model, records):
     """Into a new cache, and with the self-check to do again, as in a first run."""
-    model.verdicts.clear()
+    model.learnt.pop("checked shapes", None)
     actcache.extract(model, records, tempfile.mkdtemp(dir=CACHES.name))
 
 

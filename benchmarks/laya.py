@@ -14,6 +14,7 @@ from actcache.data.images import ImageFile
 from actcache.heads.questions import Question
 from actcache.heads.sequences import option_orders
 from actcache.heads.settings import TYPES
+from actcache.runtime.hashes import digest
 from benchmarks.harness import SMOLVLM, compare, race
 
 BATCH = 8
@@ -37,7 +38,7 @@ class Published:
         self.module = transformers.AutoModel.from_pretrained(SMOLVLM, dtype=head.backbone.module.dtype).to(
             head.backbone.device
         )
-        self.visuals = self.encoder.look([ImageFile(str(path), "")])
+        self.visuals = self.encoder.process_images([ImageFile(str(path), digest(Path(path).read_bytes()))])
 
     def features(self, paths):
         pixels = self.encoder.processor.image_processor(

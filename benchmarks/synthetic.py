@@ -1,7 +1,6 @@
 """Caches of made-up states, for sizes that no model here can produce."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -10,12 +9,14 @@ from tokenizers import Tokenizer, models
 import actcache
 from actcache.runtime.folders import Folder
 from actcache.runtime.hashes import digest
-from actcache.store.header import ROLES, Header, ModelIdentity
+from actcache.runtime.identity import ModelIdentity
+from actcache.runtime.text.roles import ROLES
+from actcache.store.header import Header
 from actcache.store.manifest import Manifest
-from actcache.store.parts import Entry, write_part
+from actcache.store.output import begin
 from actcache.store.readout import Readout, Reference
 from actcache.store.tensors import to_stored
-from actcache.store.writer import Writer, begin
+from actcache.store.writer import StoredExample, Writer, write_part
 
 BLOCK = 2048
 
@@ -50,12 +51,19 @@ def write_cache(
     table |= {"causal": at >= 0, "next_token_id": 0 * at - 1, "trainable": at >= 0}
     step = (part_tokens or BLOCK) // example_tokens
     with Writer(folder, header) as writer:
-        add = partial(write_part, folder, header, compress=False) if part_tokens else writer.add
         for start in range(0, len(names), step):
             some = names[start : start + step]
             block = to_stored(torch.stack(states(len(some) * example_tokens)).bfloat16())
             rows = [
                 {"example_id": n, "digest": n, "group": n, "subjects": [n], "columns": columns(int(n))} for n in some
             ]
-            add([Entry(row, table, h, {}) for row, h in zip(rows, np.split(block, len(some), 1), strict=True)])
+            firsts = range(0, block.shape[1], example_tokens)
+            examples = [
+                StoredExample(row, table | {"prefix": start * example_tokens + first + at}, block, first + at, {})
+                for row, first in zip(rows, firsts, strict=True)
+            ]
+            if part_tokens:
+                write_part(folder, header, examples, compress=False)()
+            else:
+                writer.add(examples)
     return actcache.open(location)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 from contextlib import ExitStack, redirect_stdout
 from typing import Any
 
@@ -18,7 +19,9 @@ from actcache.cli.laya import laya
 from actcache.cli.show import show
 from actcache.cli.words import words
 from actcache.runtime.errors import ActcacheError
+from actcache.runtime.messages import command_line_terms, presentable
 from actcache.runtime.ranks import launched_rank
+from actcache.runtime.signals import Terminated, stopping_on_sigterm
 
 # Under torchrun, these divide their work. Any other command is left to rank 0.
 DIVIDED = (["extract"], ["fit"], ["laya", "train"])
@@ -36,18 +39,18 @@ class Program(click.Group):
         # We draw our own bar, and turn what these libraries merely warn of into errors.
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-        try:
-            with ExitStack() as stack:
-                if launched_rank():  # Only rank 0 speaks.
-                    stack.enter_context(redirect_stdout(io.StringIO()))
+        with command_line_terms(), stopping_on_sigterm(), ExitStack() as stack:
+            if launched_rank():  # Only rank 0 speaks.
+                stack.enter_context(redirect_stdout(io.StringIO()))
+            try:
                 return super().invoke(ctx)
-        except BrokenPipeError:
-            raise
-        except (ActcacheError, OSError) as error:
-            raise click.ClickException(" ".join(str(error).splitlines())) from None
-        except KeyboardInterrupt:
-            click.echo("Interrupted. Finished work is kept; the same command goes on from there.", err=True)
-            ctx.exit(130)
+            except BrokenPipeError:
+                raise
+            except (ActcacheError, OSError) as error:
+                raise click.ClickException(presentable(str(error))) from None
+            except KeyboardInterrupt as stop:
+                click.echo("Interrupted. Finished work is kept; the same command goes on from there.", err=True)
+                ctx.exit(128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT))
 
 
 @click.group(

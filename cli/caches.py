@@ -27,7 +27,9 @@ def info(cache: str, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(facts, indent=2))
         return
-    settings, skipped = facts["settings"], facts["skipped"]
+    settings = facts["settings"]
+    skipped = facts["skipped"]
+    prefill_origin = ", the model's own lead-in" if facts["prefill_found"] else ""
     roles = ", ".join(f"{count:,} {role}" for role, count in facts["roles"].items())
     rows = {
         "model": facts["model"],
@@ -37,18 +39,20 @@ def info(cache: str, as_json: bool) -> None:
         "unfinished": facts["missing"] and f"{facts['missing']:,} examples to go; run extract again",
         "tokens": f"{facts['tokens']:,} ({roles})",
         "positions": settings["positions"],
-        "prefill": settings["prefill"] and repr(settings["prefill"]),
+        "prefill": settings["prefill"] and repr(settings["prefill"]) + prefill_origin,
+        "template": settings.get("template options") and json.dumps(settings["template options"]),
         "processor": settings["processor"] and json.dumps(settings["processor"]),
         "stages": format_stages(facts["stages"]),
         "states": f"{facts['width']:,} wide in {facts['dtype']}: {decimal(facts['state_bytes'])}",
-        "skipped": skipped and "\n".join([f"{len(skipped):,} (--json lists all)", *skipped[:SKIPPED_SHOWN]]),
+        "skipped": skipped and f"{len(skipped):,} (--json lists all)",
     }
-    print_table(None, [(name, value) for name, value in rows.items() if value])
+    shown = [(name, value) for name, value in rows.items() if value]
+    print_table(None, shown + [("", cause) for cause in skipped[:SKIPPED_SHOWN]])
 
 
 @click.command()
 @click.argument("cache")
-@click.option("--repair", is_flag=True, help="Drop what is damaged, so that extract refills it.")
+@click.option("--repair", is_flag=True, help="Set what is damaged aside, so that extract refills it.")
 def verify(cache: str, repair: bool) -> None:
     """Check every byte of a cache against its checksums.
 
@@ -58,9 +62,9 @@ def verify(cache: str, repair: bool) -> None:
     for problem in verdict.problems:
         click.echo(problem)
     if verdict.problems and not repair:
-        raise click.ClickException(f"{cache} is damaged; --repair drops the above, and extract then refills it")
+        raise click.ClickException(f"{cache} is damaged; --repair sets the above aside, and extract then refills it")
     if verdict.problems:
-        click.echo("Dropped the above. Run the same extract command to refill the cache.")
+        click.echo(f"The above are set aside in {cache}/set-aside. Run the same extract command to refill the cache.")
     else:
         unfinished = f"; {verdict.missing:,} examples are not extracted yet" if verdict.missing else ""
         click.echo(f"{cache} is sound: {verdict.parts:,} parts{unfinished}")

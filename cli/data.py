@@ -4,7 +4,7 @@ import click
 
 import actcache
 from actcache.cli import options
-from actcache.data.wordings import DEFAULT_WORDING, WORDINGS
+from actcache.data.wordings import ANSWER_READINGS, DEFAULT_WORDING, WORDINGS
 
 
 @click.group()
@@ -32,13 +32,16 @@ def shapes(out: str, scenes: int, seed: int, overwrite: bool) -> None:
 @click.argument("items")
 @options.output("the variants, as JSONL", "FILE")
 @click.option("--wording", type=click.Choice(list(WORDINGS)), default=DEFAULT_WORDING)
+@click.option(
+    "--answer", type=click.Choice(ANSWER_READINGS), default="auto", help="Whether it is an option's text or its index."
+)
 @options.overwrite
-def variants(items: str, out: str, wording: str, overwrite: bool) -> None:
+def variants(items: str, out: str, wording: str, answer: str, overwrite: bool) -> None:
     """Vary the answer's position and the labels' alphabet.
 
     Each of ITEMS has a `question`, its `options` and the `answer`.
 
     Example: actcache data variants items.jsonl -o variants.jsonl
     """
-    count = actcache.data.make_variants(items, out, wording=wording, overwrite=overwrite)
+    count = actcache.data.make_variants(items, out, wording=wording, answer=answer, overwrite=overwrite)
     click.echo(f"Wrote {count:,} variants to {out}")

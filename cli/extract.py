@@ -1,6 +1,7 @@
 """`actcache extract`: trace a model into a cache."""
 
 from itertools import groupby
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -8,22 +9,25 @@ import click
 import actcache
 from actcache.cli import options
 from actcache.cli.tables import print_table
+from actcache.extraction.settings import DOCUMENT_WINDOW, POSITIONS, ExtractSettings
 from actcache.runtime.stages import format_stages
-from actcache.tracing.settings import DOCUMENT_WINDOW, POSITIONS, ExtractSettings
 
 if TYPE_CHECKING:
-    from actcache.tracing.sizing import Preview
+    from actcache.extraction.sizing import Preview
 
 
 @click.command()
 @click.argument("model")
-@click.argument("data")
+@click.argument("data", nargs=-1, required=True)
 @click.option("-o", "--out", metavar="CACHE", help="Where to write the cache.  [required unless --dry-run]")
 @click.option("--positions", type=click.Choice(POSITIONS), default=ExtractSettings.positions)
 @options.stages
 @options.dtype
 @options.processor
-@click.option("--prefill", default=ExtractSettings.prefill, help="Text that opens the model's reply.")
+@click.option(
+    "--prefill",
+    help="Text that opens the model's reply.  [default: for multiple-choice records, the model's own lead-in]",
+)
 @click.option(
     "--column",
     "columns",
@@ -47,21 +51,22 @@ if TYPE_CHECKING:
 @click.option("--compress", is_flag=True, help="Compress the states, which makes reading them slower.")
 @click.option("--dry-run", is_flag=True, help="Show one example's tokens and the cache's size; load no weights.")
 @options.overwrite
-def extract(model: str, data: str, out: str | None, dry_run: bool, **settings: Any) -> None:
+def extract(model: str, data: tuple[str, ...], out: str | None, dry_run: bool, **settings: Any) -> None:
     """Trace MODEL over DATA and store its states.
 
-    MODEL is a Hub id or a folder. DATA is a JSONL, JSON, CSV, TSV, Parquet or text file, a folder, or a
+    MODEL is a Hub id or a folder. DATA is JSONL, JSON, CSV, TSV, Parquet or text files, a folder, or a
     Hugging Face dataset. Run the same command again to resume, or to append new rows. The final stage is
     always stored.
 
     Example: actcache extract openai-community/gpt2 texts.jsonl -o runs/cache
     """
+    files = data[0] if len(data) == 1 else [Path(name) for name in data]
     if dry_run:
-        _print_preview(actcache.preview(model, data, **settings))
+        _print_preview(actcache.preview(model, files, **settings))
     elif out is None:
         raise click.UsageError("Missing option '-o' / '--out'.")
     else:
-        cache = actcache.extract(model, data, out, **settings)
+        cache = actcache.extract(model, files, out, **settings)
         click.echo(f"{out} holds {len(cache):,} tokens at stages {format_stages(cache.stages)}")
 
 
@@ -79,3 +84,5 @@ def _print_preview(preview: "Preview") -> None:
         f"{preview.examples:,} examples, about {preview.tokens:,} tokens at stages "
         f"{format_stages(preview.stages)} in {preview.dtype}: about {decimal(preview.bytes)} on disk"
     )
+    if preview.note:
+        click.echo(preview.note)

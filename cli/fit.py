@@ -6,7 +6,8 @@ import click
 
 import actcache
 from actcache.cli import options
-from actcache.lenses.settings import FORMATS, RECIPES, SHRINKAGES, FitSettings, TemplateSettings
+from actcache.lenses.template.settings import SHRINKAGES, TemplateSettings
+from actcache.lenses.tuned.settings import FORMATS, RECIPES, FitSettings
 from actcache.runtime.stages import format_stages
 
 
@@ -28,6 +29,7 @@ def fit() -> None:
 @click.option("--tokens-per-step", type=int, help="[default: the recipe's]")
 @click.option("--seed", type=int, default=FitSettings.seed, help="Decides the split and the batches.")
 @click.option("--all-positions", is_flag=True, help="Train on multiple-choice labels and answer positions too.")
+@options.split_by_group
 @options.wandb
 @options.device
 @options.overwrite
@@ -56,6 +58,7 @@ def tuned(cache: str, out: str, where: dict[str, list[str]], **settings: Any) ->
 @click.option("--min-count", type=int, help="The fewest passages that a word needs.  [default: 1; 8 in running text]")
 @click.option("--from", "base", metavar="LENS", help="Add CACHE's new words to this lens, or just change its ridge.")
 @click.option("--seed", type=int, default=TemplateSettings.seed, help="Decides the split.")
+@options.split_by_group
 @options.device
 @options.overwrite
 def template(cache: str | None, out: str, where: dict[str, list[str]], words: str | None, **settings: Any) -> None:
@@ -65,8 +68,14 @@ def template(cache: str | None, out: str, where: dict[str, list[str]], words: st
 
     Example: actcache fit template runs/passages -o runs/words-lens
     """
+    from actcache.runtime.folders import Folder
+    from actcache.runtime.outputs import MARKERS, owned_files, require_not_inputs
+
     listed = None if words is None else actcache.words.read_words(words)
-    lens = actcache.lenses.fit_template(cache and options.selected(cache, where), out, words=listed, **settings)
+    if words is not None:
+        require_not_inputs([Folder.at(out) / name for name in owned_files(Folder.at(out), MARKERS["lens"])], [words])
+    view = options.selected(cache, where) if cache else None
+    lens = actcache.lenses.fit_template(view, out, words=listed, **settings)
     click.echo(f"Wrote {out}: {len(lens.words):,} words at stages {format_stages(lens.stages)}")
 
 

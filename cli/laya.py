@@ -56,6 +56,7 @@ def laya() -> None:
 @click.option("--head-max-len", type=int, default=HeadSettings.head_max_len, help="For a question and its options.")
 @click.option("--image-size", type=int, help="For SmolVLM and ModernVBERT.  [default: the model's]")
 @click.option("--seed", type=int, default=TrainSettings.seed)
+@options.split_by_group
 @options.processor
 @options.revision
 @options.dtype

@@ -54,9 +54,12 @@ processor = click.option(
 dtype = click.option("--dtype", type=click.Choice(DTYPES), default=ModelSettings.dtype)
 revision = click.option("--revision", help="The model's branch, tag or commit.")
 device = click.option("--device", help="cpu, cuda, cuda:1, ...  [default: the best one present]")
-overwrite = click.option("--overwrite", is_flag=True, help="Replace finished work at the output.")
+overwrite = click.option("--overwrite", is_flag=True, help="Replace what actcache wrote at the output.")
+split_by_group = click.option(
+    "--split-by-group", is_flag=True, help="Let an image or a text be on several sides of the split, if its groups are."
+)
 wandb = click.option("--wandb", is_flag=True, help="Send the history to Weights & Biases, project $WANDB_PROJECT.")
-stages = click.option("--stages", metavar="LIST", help="As in 0,8,20-28.  [default: all]")
+stages = click.option("--stages", metavar="LIST", help="As in 0,8,20-28; -1 is the final stage.  [default: all]")
 where = click.option(
     "--where",
     multiple=True,

@@ -1,25 +1,10 @@
 """The Laya head: typed, calibrated decisions about an image, read from a live trace."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from actcache.runtime.lazy import lazy_exports
+# The names are those of the stub beside this file. Each is imported on first use, so `--help` never waits for torch.
+__getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-if TYPE_CHECKING:
-    from actcache.heads.calibration import calibrate as calibrate
-    from actcache.heads.evaluation import evaluate as evaluate
-    from actcache.heads.files import load as load
-    from actcache.heads.laya import Head as Head
-    from actcache.heads.laya import predict_file as predict_file
-    from actcache.heads.training import train as train
 
-__getattr__, __dir__ = lazy_exports(
-    __name__,
-    {
-        "calibrate": "calibration",
-        "evaluate": "evaluation",
-        "load": "files",
-        "Head": "laya",
-        "predict_file": "laya",
-        "train": "training",
-    },
-)
+def __dir__() -> list[str]:
+    return list(__all__)

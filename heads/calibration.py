@@ -1,21 +1,25 @@
 """Refit a head's temperatures on a user's data, with evidence from questions that each fit has not seen."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from actcache.data.sources import Data
-from actcache.heads.datasets import Item, read_items, scratch_folder
-from actcache.heads.features import Features
+from actcache.heads.datasets import input_digests, open_questions, origins_of, read_items
 from actcache.heads.files import CALIBRATION_FILE, FORMAT_VERSION, fingerprint, load
 from actcache.heads.laya import Head
 from actcache.heads.metrics import MIN_ROWS, Answers, fit_temperatures
-from actcache.runtime.bootstrap import group_means
 from actcache.runtime.errors import ActcacheError, require_positive
-from actcache.runtime.folders import Folder, Location
+from actcache.runtime.folders import Location
 from actcache.runtime.hashes import digest
-from actcache.runtime.sealed import Sealed
+from actcache.runtime.outputs import Output
+from actcache.runtime.records import publish_sealed
+from actcache.runtime.scratch import scratch_folder
+from actcache.stats.bootstrap import group_means
+from actcache.stats.seen import Seen
+from actcache.stats.splits import Split
+from actcache.tracing.features import ImageFeatures
 
 FOLDS = 5
 
@@ -28,22 +32,27 @@ def calibrate(
     The options are those of `load`. Questions that the head was trained on are left out.
     """
     require_positive(n_permutations=n_permutations)
-    folder = None if isinstance(head, Head) else Folder.at(head)
-    if folder:
-        folder.require_vacant(CALIBRATION_FILE, overwrite)
+    source = open_questions(data)
+    output = None
+    if not isinstance(head, Head):
+        output = Output.claim(head, CALIBRATION_FILE, [], overwrite=overwrite, inputs=source.files)
     with scratch_folder() as scratch:
-        given, head = read_items(data, scratch), load(head, **options)
+        given, head = read_items(source, scratch), load(head, **options)
         items = head.training.unseen(given, calibrated=False)
-        groups = sorted({item.group for item in items}, key=lambda group: digest(group.encode()))
+        origins = origins_of(items)
+        # A head whose training was split by group alone is calibrated in the same way.
+        cluster_of = {item.group: item.group for item in items} if head.training.seen.shared else origins.clusters()
+        groups = sorted(set(cluster_of.values()), key=lambda group: digest(group.encode()))
         if len(items) < MIN_ROWS or len(groups) < FOLDS:
             raise ActcacheError(
                 f"calibration needs {MIN_ROWS} questions in {FOLDS} groups that the head was not trained on, "
                 f"and there are {len(items)} in {len(groups)}"
             )
-        with Features(head.backbone) as features:
-            raw = Answers.of(head, items, features, permutations=n_permutations)
+        features = ImageFeatures(head.backbone, lasting=True)
+        raw = Answers.of(head, items, features, permutations=n_permutations)
+    raw = replace(raw, groups=np.array([cluster_of[item.group] for item in items]))
     fold_of = {group: rank % FOLDS for rank, group in enumerate(groups)}
-    folds = np.array([fold_of[item.group] for item in items])
+    folds = np.array([fold_of[cluster_of[item.group]] for item in items])
     before, new = [head.temperature(item.question) for item in items], fit_temperatures(raw)
     kept = {key: value for key, value in head.training.temperatures.items() if key.partition(":")[0] not in new}
     fitted = [fit_temperatures(raw[folds != fold]) for fold in range(FOLDS)]
@@ -56,15 +65,12 @@ def calibrate(
         "n_permutations": n_permutations,
         "evidence": _evidence({"raw": raw, "checkpoint": raw.tempered(before), "calibrated_oof": raw.tempered(unseen)}),
     }
-    head.training = replace(head.training, temperatures=kept | new, calibrated_on=names_of(items))
-    if folder:
-        fields = report | {"head": fingerprint(head), "training": asdict(head.training)}
-        Sealed.write(folder, CALIBRATION_FILE, FORMAT_VERSION, fields, [])
+    used = Seen.of(origins, Split(list(cluster_of), [], []), input_digests(items))
+    head.training = replace(head.training, temperatures=kept | new, calibrated_on=head.training.calibrated_on | used)
+    if output:
+        fields = report | {"head": fingerprint(head), "training": head.training.to_json()}
+        publish_sealed(output.draft(), FORMAT_VERSION, fields, [])
     return report
-
-
-def names_of(items: list[Item]) -> list[str]:
-    return sorted({name for item in items for name in (item.group, *item.subjects)})
 
 
 def _evidence(versions: dict[str, Answers]) -> dict[str, Any]:

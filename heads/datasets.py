@@ -1,20 +1,23 @@
 """Questions from files: one a line, as Laya's datasets have them, or several about one `state`."""
 
+import json
 import re
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from actcache.data.answers import Readings, choose_answers
 from actcache.data.fields import as_list, lowered
-from actcache.data.images import ImageFinder, looks_like_image
-from actcache.data.sources import Data, open_source
+from actcache.data.images import ImageFile, ImageFinder, load_image, looks_like_image, pixel_digest
+from actcache.data.sources import Data, Record, Source, open_source
 from actcache.heads.questions import Question, State
 from actcache.runtime.errors import ActcacheError, blaming
-from actcache.runtime.hashes import digest
+from actcache.runtime.hashes import digest, digest_json
+from actcache.stats.splits import Origins
 
 GROUPS = ("group", "scene_id", "image_id")
 COLUMNS = {"id", "image", "images", "state", "state_text", "question", "questions", *GROUPS}
@@ -35,28 +38,53 @@ class Item(NamedTuple):
     target: tuple[float, ...] = ()
 
     @property
-    def subjects(self) -> list[str]:
-        """Digests of its images, or else of its text. They outlast a change of ids or groups."""
-        text = self.state.text or self.question.instructions
-        return [image.digest for image in self.state.images] or [digest(text.encode(errors="replace"))]
+    def default_group(self) -> str:
+        if self.state.images:
+            return self.state.images[0].digest
+        return digest((self.state.text or self.question.instructions).encode(errors="replace"))
 
 
-@contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """Embedded images wait here while they are in use."""
-    with tempfile.TemporaryDirectory(prefix="actcache-") as folder:
-        yield Path(folder)
+def origins_of(items: Sequence[Item]) -> Origins:
+    """An item's subjects are digests of its images' bytes and pixels; or else of its text; or else of its question."""
+
+    @cache
+    def image_digests(image: ImageFile) -> list[str]:
+        return [image.digest, pixel_digest(load_image(image))]
+
+    def subjects(item: Item) -> list[str]:
+        if item.state.images:
+            with blaming(item.source):
+                return [name for image in item.state.images for name in image_digests(image)]
+        return [item.default_group if item.state.text else digest_json(item.question)]
+
+    return Origins.of([item.group for item in items], [subjects(item) for item in items])
 
 
-def read_items(data: Data, scratch: Path, *, labelled: bool = True) -> list[Item]:
-    source, items = open_source(data, ["question", "questions"]), list[Item]()
-    finder = ImageFinder(source.base, scratch)
-    for number, (place, record) in enumerate(source.records):
-        with blaming(place):
-            items += _items(lowered(record), place, number, finder, labelled, source.form)
+def input_digests(items: Sequence[Item]) -> np.ndarray:
+    """Of each item's whole input, which stands where a lens has a state's prefix."""
+    digests = (digest_json([item.state.image_key, item.state.text, item.question]) for item in items)
+    return np.array([int(each[:16], 16) for each in digests], np.uint64)
+
+
+def open_questions(data: Data) -> Source:
+    return open_source(data, ["question", "questions"])
+
+
+def read_items(source: Source, scratch: Path, *, labelled: bool = True) -> list[Item]:
+    """`scratch` is where embedded images wait while they are in use."""
+    finder = ImageFinder(scratch)
+    items: list[Item] = []
+    labels: list[tuple[Readings, Any]] = []
+    for number, record in enumerate(source.records):
+        with blaming(record.place):
+            fields = lowered(record.read())
+            for item, label, target in _items(fields, record, number, finder):
+                items.append(item)
+                if labelled:
+                    labels.append((_read_label(item, label, record), target))
     if not items:
         raise ActcacheError(f"{source.name} is empty")
-    return items
+    return _with_labels(items, labels) if labelled else items
 
 
 def parse_questions(questions: Any, form: str = "json") -> dict[str, Question]:
@@ -69,44 +97,83 @@ def parse_questions(questions: Any, form: str = "json") -> dict[str, Question]:
     return parsed
 
 
-def _items(
-    record: dict[str, Any], place: str, number: int, finder: ImageFinder, labelled: bool, form: str
-) -> Iterator[Item]:
-    state = _state(record, finder)
-    if record.get("questions") is not None:
-        questions = parse_questions(record["questions"], form)
-        labels, targets = record.get("labels"), record.get("targets")
+def _items(fields: dict[str, Any], record: Record, number: int, finder: ImageFinder) -> Iterator[tuple[Item, Any, Any]]:
+    """A record's questions, each with its label and its target as they are written."""
+    state = _state(fields, record, finder)
+    if fields.get("questions") is not None:
+        questions = parse_questions(_from_cell(fields["questions"], record), record.form)
+        labels = _from_cell(fields.get("labels"), record)
+        targets = _from_cell(fields.get("targets"), record)
     else:
-        questions = {"question": Question.parse(record.get("question"), form)}
-        labels, targets = ({"question": record.get(field)} for field in ("label", "target"))
-    group = next((str(record[field]) for field in GROUPS if record.get(field) is not None), "")
+        questions = {"question": Question.parse(fields.get("question"), record.form)}
+        labels = {"question": fields.get("label")}
+        targets = {"question": fields.get("target")}
+    group = next((str(fields[name]) for name in GROUPS if fields.get(name) is not None), "")
     if isinstance(targets, Mapping) and (strays := targets.keys() - questions.keys()):
         raise ActcacheError(f"`targets` names {min(strays)!r}, which is not one of the questions")
     for name, question in questions.items():
-        item = Item(state, question, place, name, record.get("id", number))
-        item = item._replace(group=group or item.subjects[0])
-        if labelled:
-            if not isinstance(labels, Mapping) or labels.get(name) is None:
-                raise ActcacheError("it has no `label`" if name == "question" else f"`labels` has none for {name!r}")
-            label = question.index_of(labels[name], form)
-            given = targets.get(name) if isinstance(targets, Mapping) else targets
-            item = item._replace(label=label, target=_target(given, label, len(question.names)))
-        yield item
+        item = Item(state, question, record.place, name, fields.get("id", number))
+        label = labels.get(name) if isinstance(labels, Mapping) else None
+        target = targets.get(name) if isinstance(targets, Mapping) else targets
+        yield item._replace(group=group or item.default_group), label, target
 
 
-def _state(record: dict[str, Any], finder: ImageFinder) -> State:
-    loose = {"image": record["image"]} if record.get("image") is not None else {"images": as_list(record.get("images"))}
-    loose |= {"context": record["state_text"]} if record.get("state_text") else {}
-    if record.get("state") is not None and loose != {"images": []}:
+def _state(fields: dict[str, Any], record: Record, finder: ImageFinder) -> State:
+    given = _from_cell(fields.get("state"), record)
+    loose = {"image": fields.get("image"), "images": as_list(fields.get("images")) or None}
+    loose = {name: value for name, value in loose.items() if value is not None}
+    if fields.get("state_text"):
+        loose["context"] = fields["state_text"]
+    if given is not None and loose:
         raise ActcacheError("it has a `state`, so its images and text belong in there")
-    state = State.parse(loose if record.get("state") is None else record["state"], finder)
-    unread = [name for name, value in record.items() if name not in COLUMNS and value is not None]
-    missed = [name for name in unread if not state.text or IMAGE_NAMES.match(name) or looks_like_image(record[name])]
-    if missed and not state.images and record.get("state") is None:
-        raise ActcacheError(
-            f"it has no `image`, and `{missed[0]}` is not read; rename that `image` or `state_text`, or give a `state`"
-        )
+    if record.form == "table" and isinstance(given, str) and looks_like_image(given):
+        raise ActcacheError("its `state` is an image's path, which would be read as text; name the column `image`")
+    state = State.parse(loose if given is None else given, finder, record.base)
+    if state.images:
+        return state
+    for name, value in fields.items():
+        if name in COLUMNS or value is None:
+            continue
+        could_be_the_state = given is None and (not state.text or IMAGE_NAMES.match(name))
+        if could_be_the_state or looks_like_image(value):
+            raise ActcacheError(
+                f"it has no `image`, and `{name}` is not read; rename that `image` or `state_text`, or use `state`"
+            )
+    if given is None and not state.text:
+        raise ActcacheError('it has no `image`, `state_text` or `state`; a question about nothing has "state": {}')
     return state
+
+
+def _from_cell(value: Any, record: Record) -> Any:
+    """A table's cell holds a map as JSON."""
+    if record.form == "table" and isinstance(value, str) and value.lstrip().startswith("{"):
+        try:
+            return json.loads(value)
+        except ValueError:
+            raise ActcacheError(f"{value[:40]!r} is not valid JSON") from None
+    return value
+
+
+def _read_label(item: Item, label: Any, record: Record) -> Readings:
+    if label is None:
+        raise ActcacheError("it has no `label`" if item.name == "question" else f"`labels` has none for {item.name!r}")
+    return item.question.read_label(label, record.place, record.form)
+
+
+def _with_labels(items: list[Item], labels: list[tuple[Readings, Any]]) -> list[Item]:
+    """Whether labels are names or indices is decided once for all the questions that have the same options."""
+    alike = defaultdict(list)
+    for number, item in enumerate(items):
+        alike[item.question.names, item.question.descriptions].append(number)
+    labelled = list(items)
+    for numbers in alike.values():
+        chosen = choose_answers([labels[number][0] for number in numbers], "save the file as JSONL")
+        for number, label in zip(numbers, chosen, strict=True):
+            item = items[number]
+            with blaming(item.source):
+                target = _target(labels[number][1], label, len(item.question.names))
+            labelled[number] = item._replace(label=label, target=target)
+    return labelled
 
 
 def _target(given: Any, label: int, count: int) -> tuple[float, ...]:

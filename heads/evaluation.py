@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from actcache.data.sources import Data
-from actcache.heads.datasets import Item, read_items, scratch_folder
-from actcache.heads.features import Features
+from actcache.heads.datasets import Item, open_questions, read_items
 from actcache.heads.files import load
 from actcache.heads.laya import Head
 from actcache.heads.metrics import BINS, Answers
 from actcache.heads.settings import TYPES
 from actcache.runtime.errors import ActcacheError, require_positive
-from actcache.runtime.folders import Folder, Location
-from actcache.runtime.reports import METRICS_FILE, write_report
+from actcache.runtime.folders import Location
+from actcache.runtime.reports.metrics import claim_report, write_report
+from actcache.runtime.scratch import scratch_folder
+from actcache.tracing.features import ImageFeatures
 
 
 def evaluate(
@@ -28,23 +29,24 @@ def evaluate(
 ) -> dict[str, Any]:
     """The metrics over all questions and by type. `out` gets them and a reliability diagram; options go to `load`."""
     require_positive(n_permutations=n_permutations)
+    source = open_questions(data)
     if out is not None:
-        Folder.at(out).require_vacant(METRICS_FILE, overwrite)
+        claim_report(out, ["reliability.png"], overwrite, [head, *source.files])
     with scratch_folder() as scratch:
-        given, head = read_items(data, scratch), load(head, **options)
+        given, head = read_items(source, scratch), load(head, **options)
         if not (items := head.training.unseen(given)):
             raise ActcacheError(
                 "the head was trained or calibrated on every one of these questions; evaluate it on others"
             )
-        with Features(head.backbone) as features:
-            raw = Answers.of(head, items, features, permutations=n_permutations)
-            # Several orders include the reversal, so reversing them would test nothing.
-            turned = Answers.of(head, items, features, reverse=True) if n_permutations == 1 else None
-            misled, swapped = np.full(len(items), np.nan), _with_other_images(items)
-            if swapped:
-                wrong = Answers.of(head, list(swapped.values()), features, permutations=n_permutations)
-                misled[list(swapped)] = wrong.correct
-            truncated = sum(bool(head.lay_out(item, features).truncated) for item in items)
+        features = ImageFeatures(head.backbone, lasting=True)
+        raw = Answers.of(head, items, features, permutations=n_permutations)
+        # Several orders include the reversal, so reversing them would test nothing.
+        turned = Answers.of(head, items, features, reverse=True) if n_permutations == 1 else None
+        misled, swapped = np.full(len(items), np.nan), _with_other_images(items)
+        if swapped:
+            wrong = Answers.of(head, list(swapped.values()), features, permutations=n_permutations)
+            misled[list(swapped)] = wrong.correct
+        truncated = sum(bool(head.lay_out(item, features).truncated) for item in items)
     answers = raw.tempered([head.temperature(item.question) for item in items])
     chance = np.array([1 / len(item.question.names) for item in items])
 
@@ -79,7 +81,7 @@ def _with_other_images(items: list[Item]) -> dict[int, Item]:
 def _draw(raw: Answers, tempered: Answers) -> bytes:
     from matplotlib.ticker import AutoLocator
 
-    from actcache.runtime.figures import BLUE, GREY, VERMILION, panels, to_bytes
+    from actcache.runtime.reports.figures import BLUE, GREY, VERMILION, panels, to_bytes
 
     kinds = [kind for kind in TYPES if kind in raw.types]
     figure, (row,) = panels("Reliability; a marker's area is its share of the questions", 1, len(kinds), "confidence")

@@ -3,10 +3,10 @@
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import replace
 from importlib.metadata import version
 from itertools import groupby, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,17 +17,19 @@ from torch.nn.utils.rnn import pad_sequence
 
 from actcache.data.images import ImageFinder
 from actcache.data.sources import Data
-from actcache.heads.datasets import Item, parse_questions, read_items, scratch_folder
-from actcache.heads.features import Features
+from actcache.heads.datasets import Item, open_questions, parse_questions, read_items
+from actcache.heads.fitted import Training
 from actcache.heads.network import Network
 from actcache.heads.questions import Question, State
-from actcache.heads.reading import Edit, Reader, Shown
+from actcache.heads.reading import Edit, RowReader, Shown
 from actcache.heads.sequences import Layout, Sequences, describe_truncation, option_orders
 from actcache.heads.settings import TYPES, HeadSettings
 from actcache.runtime.errors import ActcacheError, blaming, require_positive
 from actcache.runtime.folders import Location
 from actcache.runtime.progress import progress
+from actcache.runtime.scratch import scratch_folder
 from actcache.tracing.backbone import Backbone
+from actcache.tracing.features import ImageFeatures
 
 ROWS_AT_ONCE = 64
 BUCKETS = {2: "2", 5: "3-5", 10: "6-10", math.inf: "11+"}
@@ -36,28 +38,6 @@ Order = Sequence[int]
 
 class TruncationError(ActcacheError, ValueError):
     """A question does not fit its budgets, and `strict` forbids cutting it."""
-
-
-@dataclass
-class Training:
-    """What training and calibration leave with a head."""
-
-    temperatures: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TYPES, 1.0))
-    """By type. A key such as "choice:3-5" holds for that many options, and comes first."""
-    seen: list[str] = field(default_factory=list)
-    """The groups, and digests of the images and texts, that `evaluate` leaves out."""
-    test_groups: list[str] = field(default_factory=list)
-    shared: list[str] = field(default_factory=list)
-    """The digests that the test groups have too: a user's grouping may share an image on purpose."""
-    calibrated_on: list[str] = field(default_factory=list)
-    summary: dict[str, Any] = field(default_factory=dict)
-
-    def unseen(self, items: list[Item], *, calibrated: bool = True) -> list[Item]:
-        """Training's own test groups count as unseen. Their names alone prove nothing: other data may reuse them."""
-        seen, tested, used = set(self.seen), set(self.test_groups), set(self.calibrated_on if calibrated else ())
-        unshared = seen.difference(self.shared)
-        named = ((item, [item.group, *item.subjects], unshared if item.group in tested else seen) for item in items)
-        return [item for item, names, known in named if used.isdisjoint(names) and known.isdisjoint(names)]
 
 
 class Head:
@@ -69,7 +49,7 @@ class Head:
             settings, option_attention=None if checkpoint.masked else settings.option_attention or "block"
         )
         self.backbone, self.sequences = backbone, Sequences(checkpoint.encoder, settings, checkpoint.masked)
-        self.reader = Reader(backbone, self.sequences, self.settings.option_attention)
+        self.reader = RowReader(backbone, self.sequences, self.settings.option_attention)
         self.network = Network(checkpoint.width, settings.head_layers, settings.dropout).to(backbone.device).eval()
         self.training, self.history = Training(), list[dict[str, Any]]()
         self.tuned: dict[str, Tensor] = {}
@@ -97,7 +77,7 @@ class Head:
     ) -> list[dict[str, Any]]:
         """`predict` for several pairs of state and questions, which go through the model together."""
         with scratch_folder() as scratch:
-            finder = ImageFinder(Path(), scratch)
+            finder = ImageFinder(scratch)
             parsed = [(State.parse(state, finder), parse_questions(questions)) for state, questions in requests]
             asked = [[Item(state, each, name=name) for name, each in questions.items()] for state, questions in parsed]
             return list(self.answer(asked, n_permutations, **options))
@@ -120,29 +100,29 @@ class Head:
         )
         if given.keys() - set(TYPES) or not all(value is not None and 0 < value < math.inf for value in given.values()):
             raise ActcacheError(f"temperature is a positive number, or a map to such numbers from {', '.join(TYPES)}")
-        with Features(self.backbone) as features:
-            pairs = [(item, order) for items in requests for item in items for order in _orders(item, n_permutations)]
-            found = self.stream(pairs, features, strict=strict, edit=edit)
-            for items in requests:
-                answers, temperatures, ids = {}, {}, []
-                for item in items:
-                    orders, layout = _orders(item, n_permutations), self.lay_out(item, features, strict)
-                    temperatures[item.name] = given.get(item.question.type) or self.temperature(item.question)
-                    logits = torch.stack(list(islice(found, len(orders)))).mean(0) / temperatures[item.name]
-                    answers[item.name] = _answer(item.question, logits.softmax(0).tolist(), layout)
-                    ids += [layout.row(order).ids for order in orders]
-                usage = {"input_tokens": sum(map(len, ids)), "output_tokens": 0, "images": len(items[0].state.images)}
-                provenance = self._provenance(ids) | {"n_permutations": n_permutations, "temperatures": temperatures}
-                yield {"model": "laya-vlm", "answers": answers, "usage": usage, "provenance": provenance}
+        features = ImageFeatures(self.backbone, lasting=True)
+        pairs = [(item, order) for items in requests for item in items for order in _orders(item, n_permutations)]
+        found = self.stream(pairs, features, strict=strict, edit=edit)
+        for items in requests:
+            answers, temperatures, ids = {}, {}, []
+            for item in items:
+                orders, layout = _orders(item, n_permutations), self.lay_out(item, features, strict)
+                temperatures[item.name] = given.get(item.question.type) or self.temperature(item.question)
+                logits = torch.stack(list(islice(found, len(orders)))).mean(0) / temperatures[item.name]
+                answers[item.name] = _answer(item.question, logits.softmax(0).tolist(), layout)
+                ids += [layout.row(order).ids for order in orders]
+            usage = {"input_tokens": sum(map(len, ids)), "output_tokens": 0, "images": len(items[0].state.images)}
+            provenance = self._provenance(ids) | {"n_permutations": n_permutations, "temperatures": temperatures}
+            yield {"model": "laya-vlm", "answers": answers, "usage": usage, "provenance": provenance}
 
     def temperature(self, question: Question) -> float:
         bucket = next(name for most, name in BUCKETS.items() if len(question.names) <= most)
         known = self.training.temperatures
         return max(known.get(f"{question.type}:{bucket}", known[question.type]), 1e-3)
 
-    def lay_out(self, item: Item, features: Features, strict: bool = False) -> Layout:
+    def lay_out(self, item: Item, features: ImageFeatures, strict: bool = False) -> Layout:
         with blaming(item.source or f"question {item.name!r}"):
-            layout = self.sequences.lay_out(features.visuals(item.state.images), item.state.text, item.question)
+            layout = self.sequences.lay_out(features.processed([item.state.images])[0], item.state.text, item.question)
         if strict and layout.truncated:
             place = f" ({item.source})" * bool(item.source)
             raise TruncationError(
@@ -150,23 +130,30 @@ class Head:
             )
         return layout
 
-    def show(self, item: Item, order: Order, features: Features, strict: bool = False) -> Shown:
+    def show(self, item: Item, order: Order, features: ImageFeatures, strict: bool = False) -> Shown:
         return Shown(item.state.images, self.lay_out(item, features, strict).row(order))
 
     def logits(
-        self, pairs: Sequence[tuple[Item, Order]], features: Features, *, strict: bool = False, edit: Edit | None = None
+        self,
+        pairs: Sequence[tuple[Item, Order]],
+        features: ImageFeatures,
+        *,
+        strict: bool = False,
+        edit: Edit | None = None,
     ) -> Float[Tensor, "rows options"]:
         """For each item shown in an order, its logits in the labels' own order, with gradients and no temperature."""
+        with suppress(ActcacheError):  # The tower takes them together. A bad one is then named below, with its row.
+            features.processed([item.state.images for item, _ in pairs])
         shown = [self.show(item, order, features, strict) for item, order in pairs]
-        states, device = dict(self.reader.read(shown, features, edit)), self.backbone.device
-        h = pad_sequence([states[number] for number in range(len(shown))], batch_first=True).to(device)
+        device = self.backbone.device
+        h = pad_sequence(self.reader.read(shown, features, edit), batch_first=True).to(device)
         padding = torch.arange(h.shape[1]) >= torch.tensor([[len(row.ids)] for _, row in shown])
         markers = pad_sequence([torch.from_numpy(row.markers) for _, row in shown], batch_first=True, padding_value=-1)
         types = torch.tensor([TYPES.index(item.question.type) for item, _ in pairs])
         with torch.autocast(device.type, torch.bfloat16, enabled=h.dtype == torch.bfloat16):
             return self.network(h, padding.to(device), types.to(device), markers.to(device))
 
-    def stream(self, pairs: Sequence[tuple[Item, Order]], features: Features, **options: Any) -> Iterator[Tensor]:
+    def stream(self, pairs: Sequence[tuple[Item, Order]], features: ImageFeatures, **options: Any) -> Iterator[Tensor]:
         """The logits of any number of pairs, without gradients. Neighbours that share a state share its prefix."""
         with progress("ask", len(pairs), "rows") as advance:
             for start in range(0, len(pairs), ROWS_AT_ONCE):
@@ -182,7 +169,7 @@ class Head:
             "prompt_format_version": "1",
             "checkpoint": {"id": self.location, "revision": None},
             "backbone": {name: self.source[name] for name in ("id", "revision")},
-            "dtype": {"float32": "fp32", "bfloat16": "bf16"}[self.backbone.checkpoint.dtype],
+            "dtype": {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}[self.backbone.checkpoint.dtype],
             "device": str(self.backbone.device),
             **VERSIONS,
             "readout": "mask" if self.sequences.masked else "terminator",
@@ -198,7 +185,7 @@ VERSIONS = {name: version(name) for name in ("torch", "transformers")}
 def predict_file(head: Head, data: Data, n_permutations: int = 1, **options: Any) -> Iterator[dict[str, Any]]:
     """A result for each record, with its `id`. The options are those of `Head.answer`."""
     with scratch_folder() as scratch:
-        items = read_items(data, scratch, labelled=False)
+        items = read_items(open_questions(data), scratch, labelled=False)
         requests = [list(together) for _, together in groupby(items, lambda item: item.source)]
         for asked, result in zip(requests, head.answer(requests, n_permutations, **options), strict=True):
             yield {"id": asked[0].record_id} | result

@@ -7,16 +7,18 @@ from torch import Tensor, distributed, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from actcache.heads.datasets import Item
-from actcache.heads.features import Features
 from actcache.heads.laya import Head, Order
 from actcache.heads.objective import cross_entropy, policy_loss
 from actcache.runtime.ranks import Ranks
+from actcache.tracing.features import ImageFeatures
 
 
 class Learner(nn.Module):
     """The loss, as a module that holds every parameter that trains."""
 
-    def __init__(self, head: Head, features: Features, parameters: Sequence[Tensor], rlcd: bool, ranks: Ranks) -> None:
+    def __init__(
+        self, head: Head, features: ImageFeatures, parameters: Sequence[Tensor], rlcd: bool, ranks: Ranks
+    ) -> None:
         super().__init__()
         self.head, self.features, self.rlcd, self.ranks = head, features, rlcd, ranks
         self.trained = nn.ParameterList(parameters)

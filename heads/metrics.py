@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from actcache.heads.datasets import Item
-from actcache.heads.features import Features
 from actcache.heads.laya import Head
 from actcache.heads.sequences import option_orders
 from actcache.heads.settings import TYPES
+from actcache.tracing.features import ImageFeatures
 
 BINS = 15
 MIN_ROWS = 30
@@ -32,7 +32,7 @@ class Answers:
 
     @classmethod
     def of(
-        cls, head: Head, items: list[Item], features: Features, *, reverse: bool = False, permutations: int = 1
+        cls, head: Head, items: list[Item], features: ImageFeatures, *, reverse: bool = False, permutations: int = 1
     ) -> "Answers":
         places = sorted(range(len(items)), key=lambda at: items[at].state.image_key)  # So that a state's rows meet.
         orders = [option_orders(len(item.question.names), permutations) for item in items]

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from actcache.heads.datasets import Item
-from actcache.heads.features import Features, tower_path
 from actcache.heads.laya import Head, Order
 from actcache.heads.settings import TYPES, TrainSettings
 from actcache.heads.soap import Soap
+from actcache.runtime.errors import ActcacheError
+from actcache.tracing.anatomy import find_tower
+from actcache.tracing.features import ImageFeatures
 
 WEIGHT_DECAY = 0.01
 GRADIENT_CLIP = 1.0
@@ -76,7 +78,7 @@ class Optimiser:
 
 
 @torch.no_grad()
-def centre(head: Head, drawn: Iterable[tuple[Item, Order]], features: Features) -> None:
+def centre(head: Head, drawn: Iterable[tuple[Item, Order]], features: ImageFeatures) -> None:
     """Start each type's embedding at minus the mean state of its markers.
 
     Every marker is the same token, so nine tenths of its state's length is common to all. From a random start the
@@ -84,7 +86,7 @@ def centre(head: Head, drawn: Iterable[tuple[Item, Order]], features: Features) 
     """
     pairs = list(islice(drawn, CENTRING_QUESTIONS))
     shown = [head.show(item, order, features) for item, order in pairs]
-    means = {at: h[shown[at].row.markers].float().mean(0) for at, h in head.reader.read(shown, features)}
+    means = {at: h[shown[at].row.markers].float().mean(0) for at, h in enumerate(head.reader.read(shown, features))}
     for embedding, kind in zip(head.network.type_emb.weight, TYPES, strict=True):
         own = [mean for at, mean in means.items() if pairs[at][0].question.type == kind]
         embedding.copy_(-torch.stack(own or list(means.values())).mean(0))
@@ -98,7 +100,9 @@ def unfreeze(head: Head, settings: TrainSettings) -> dict[str, nn.Parameter]:
     if settings.train == "full":
         module.requires_grad_(True)
         if backbone.checkpoint.sees_images:
-            module.get_submodule(tower_path(backbone)).requires_grad_(False)
+            if not (tower := find_tower(module)):
+                raise ActcacheError(f"cannot find the vision tower of {backbone.checkpoint.name}; use --train last-n")
+            module.get_submodule(tower).requires_grad_(False)
     elif settings.train == "last-n":
         for part in (*training, module.get_submodule(backbone.anatomy.norm)):
             part.requires_grad_(True)

@@ -9,11 +9,11 @@ from PIL.Image import Resampling
 from safetensors import SafetensorError
 
 from actcache.heads.backbones import load_backbone
-from actcache.heads.datasets import scratch_folder
 from actcache.heads.laya import Head
 from actcache.heads.settings import TYPES, HeadSettings
 from actcache.runtime.errors import ActcacheError, first_line, require_choice
 from actcache.runtime.folders import Folder, Location
+from actcache.runtime.scratch import scratch_folder
 from actcache.tracing.settings import ModelSettings
 
 CONFIG_FILE = "vlm_agent_config.json"

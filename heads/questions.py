@@ -1,14 +1,17 @@
 """What a Laya head is asked: a state, and typed questions about it."""
 
 import json
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from actcache.data.fields import as_index
-from actcache.data.images import ImageFile, ImageFinder
+from actcache.data.answers import Readings
+from actcache.data.fields import as_index, read_index
+from actcache.data.images import ImageFile, ImageFinder, looks_like_image
 from actcache.heads.settings import TYPES
 from actcache.runtime.errors import ActcacheError, require_choice
 
@@ -21,18 +24,27 @@ class State(NamedTuple):
     text: str
 
     @classmethod
-    def parse(cls, state: Any, finder: ImageFinder) -> "State":
+    def parse(cls, state: Any, finder: ImageFinder, base: Path = Path()) -> "State":
         """Text, an image, or a dict whose `image` and `images` are seen and whose other keys are read as JSON."""
         if isinstance(state, str | None):
             return cls((), state or "")
-        if isinstance(state, Image.Image | np.ndarray | bytes):
+        if isinstance(state, Image.Image | np.ndarray | bytes | os.PathLike):
             state = {"image": state}
         if not isinstance(state, Mapping):
+            if looks_like_image(state):
+                raise ActcacheError(
+                    'the state is a list of images, which would be read as text; give {"images": [...]}'
+                )
             return cls((), _json(state, "the state", ensure_ascii=False))
         rest = dict(state)
         one, several = rest.pop("image", None), rest.pop("images", None)
         given = [one, *(several if isinstance(several, list | tuple) else [several])]
-        images = tuple(finder.find(image) for image in given if image is not None)
+        images = tuple(finder.find(image, base) for image in given if image is not None)
+        if not images and (unseen := [name for name, value in rest.items() if _holds_image(value)]):
+            raise ActcacheError(
+                f"the state's `{unseen[0]}` seems to be an image, and would be read as text; name it `image`, "
+                "or give the whole state as a text"
+            )
         return cls(images, _json(rest, "the state", ensure_ascii=False) if rest else "")
 
     @property
@@ -79,20 +91,27 @@ class Question(NamedTuple):
         pairs = zip(self.names, self.descriptions, strict=True)
         return [f"{lead}{name}: {text}" if text or lead else name for name, text in pairs]
 
-    def index_of(self, label: Any, form: str = "json") -> int:
-        """Of a label: an index, an option's name, a level's text, or a truth value."""
-        if self.type == "noul" and str(label).lower() in self.names:
-            return self.names.index(str(label).lower())
-        if isinstance(label, str) and label in self.names:
-            at = self.names.index(label)
-            if form == "table" and label != str(at) and label in map(str, range(len(self.names))):
-                raise ActcacheError(
-                    f"in a table, the label {label} could be an index or a name; save the file as JSONL"
-                )
-            return at
-        if self.type == "score" and self.descriptions.count(label) == 1:
-            return self.descriptions.index(label)
-        return as_index(label, len(self.names), "the label, unless it is an option's name,")
+    def read_label(self, label: Any, place: str, form: str = "json") -> Readings:
+        """A label is an index, an option's name, a level's text, or a truth value.
+
+        Only in a table can it be read in two ways. Elsewhere a number is an index, and a string is a name if it can be.
+        """
+        as_text = None
+        if self.type == "noul" and str(label).strip().lower() in self.names:
+            as_text = self.names.index(str(label).strip().lower())
+        elif self.type == "score" and isinstance(label, str) and self.descriptions.count(label) == 1:
+            as_text = self.descriptions.index(label)
+        elif self.type == "choice" and isinstance(label, str) and label in self.names:
+            as_text = self.names.index(label)
+        if as_text is None:
+            index = as_index(label, len(self.names), "the label, unless it is an option's name,")
+            return Readings(place, label, None, index)
+        return Readings(place, label, as_text, read_index(label, len(self.names)) if form == "table" else None)
+
+
+def _holds_image(value: Any) -> bool:
+    children = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return looks_like_image(value) or any(map(_holds_image, children))
 
 
 def _options(kind: str, criteria: Any) -> list[tuple[Any, Any]]:

@@ -17,7 +17,8 @@ import numpy as np
 from actcache.heads.questions import Question
 from actcache.heads.settings import HeadSettings
 from actcache.runtime.errors import ActcacheError
-from actcache.tracing.encoder import Encoder, Visuals
+from actcache.tracing.encoder import Encoder
+from actcache.tracing.prompts import ProcessedImages
 
 # What a question keeps of the shared budget before its options are cut, the least that it gets, and an option's least.
 QUESTION_RESERVE, QUESTION_FLOOR, OPTION_FLOOR = 16, 8, 4
@@ -55,11 +56,11 @@ class Sequences:
         self._ids = lru_cache(4096)(lambda text: encoder.tokenizer.encode(text, add_special_tokens=False).ids)
         self._frames = lru_cache(256)(self._find_frame)
 
-    def opening(self, visuals: Visuals | None) -> Ids:
-        return self._frame(visuals)[0]
+    def opening(self, images: ProcessedImages | None) -> Ids:
+        return self._frame(images)[0]
 
-    def lay_out(self, visuals: Visuals | None, state: str, question: Question) -> Layout:
-        opening, closing = self._frame(visuals)
+    def lay_out(self, images: ProcessedImages | None, state: str, question: Question) -> Layout:
+        opening, closing = self._frame(images)
         escape = self.encoder.tokenizer.escape
         asked, texts = f"{question.type} question: {escape(question.instructions)}", map(escape, question.options)
         if self.masked:
@@ -94,8 +95,8 @@ class Sequences:
         share = (budget - QUESTION_RESERVE) // len(options)
         return [ids[: max(OPTION_FLOOR - self.masked, share - 1)] for ids in options]
 
-    def _frame(self, visuals: Visuals | None) -> tuple[Ids, str]:
-        return self._frames(tuple(visuals.expansions) if visuals else ())
+    def _frame(self, images: ProcessedImages | None) -> tuple[Ids, str]:
+        return self._frames(tuple(images.expansions) if images else ())
 
     def _find_frame(self, expansions: tuple[str, ...]) -> tuple[Ids, str]:
         """The ids before a user's text, images included, and the text from its end to the start of the reply."""

@@ -52,6 +52,8 @@ class TrainSettings:
     checkpointing: bool = False
     validate_every: int = 100
     seed: int = 0
+    split_by_group: bool = False
+    """Let an image or a text be on several sides of the split, if its groups are."""
     wandb: bool = False
 
     def __post_init__(self) -> None:

@@ -1,27 +1,26 @@
-"""Score a lens of any kind on the groups that it has never seen."""
+"""Score a lens of any kind on the states that it has never seen."""
 
 from typing import Any
 
 import torch
 
-import actcache
+from actcache.lenses.held_out import held_out
+from actcache.lenses.kinds import kind_named
 from actcache.lenses.lens import Lens
 from actcache.lenses.loading import as_lens
-from actcache.lenses.template.diagnostic import diagnose
-from actcache.lenses.template.lens import TemplateLens
-from actcache.lenses.tuned.evaluation import evaluate_tuned
-from actcache.lenses.tuned.lens import TunedLens
 from actcache.runtime.devices import choose_device
 from actcache.runtime.errors import ActcacheError
-from actcache.runtime.folders import Folder, Location
-from actcache.runtime.reports import METRICS_FILE
+from actcache.runtime.folders import Location
+from actcache.runtime.options import checks_options
+from actcache.runtime.products import full_precision
+from actcache.runtime.reports.metrics import claim_report
 from actcache.runtime.stages import StageSpec
-from actcache.store.cache import Cache
-
-EVALUATORS: dict[type, Any] = {TunedLens: evaluate_tuned, TemplateLens: diagnose}
+from actcache.store.cache import Cache, open
 
 
+@checks_options
 @torch.no_grad()
+@full_precision()
 def evaluate(
     lens: Lens | Location,
     cache: Cache | Location,
@@ -31,18 +30,36 @@ def evaluate(
     device: str | None = None,
     overwrite: bool = False,
 ) -> Any:
-    """Score a lens, or "logit", beside the logit lens. `out` gets `metrics.json`, tables and figures."""
-    cache = actcache.open(cache)
+    """Score a lens beside the logit lens. The examples and the prefixes that its fit has seen are left out.
+
+    Args:
+        lens: A lens, its path or URL, or "logit".
+        cache: A cache of the lens's model, a view of one, or its path or URL.
+        out: A folder for `metrics.json`, tables and figures.
+        stages: As in `[20, 24]` or "20-24". By default all that both have.
+        device: As in "cpu" or "cuda:1". By default the best one present.
+        overwrite: Replace a report that actcache wrote there.
+
+    Returns:
+        The scores. Their `stages` has a dict for each: with `kl` and `top1` for a tuned lens, and with `top1`, `top10`
+        and `mrr` for a template lens.
+
+    Example:
+        >>> actcache.lenses.evaluate("runs/lens", "runs/cache").stages[20]["kl"]
+    """
+    cache = open(cache)
+    inputs = [lens, cache.folder]
     lens = as_lens(lens, cache)
+    kind = kind_named(lens.kind)
     chosen = lens.stages_in(cache, stages)
     if out is not None:
-        Folder.at(out).require_vacant(METRICS_FILE, overwrite)
+        claim_report(out, kind.REPORT_FILES, overwrite, inputs)
     cache.mention_if_unfinished()
-    unseen = lens.seen.unseen(cache)
-    if not len(unseen):
-        raise ActcacheError("the lens was fitted on every one of these groups; evaluate it on other examples")
-    left_out = len(cache.groups) - len(unseen.groups)
-    result = EVALUATORS[type(lens)](lens, unseen, chosen, choose_device(device), left_out)
+    unseen = held_out(lens.seen, cache)
+    if not len(unseen.cache):
+        what = "states" if unseen.tokens_left_out else "groups"
+        raise ActcacheError(f"the lens was fitted on every one of these {what}; evaluate it on other examples")
+    scores = kind.evaluate(lens, unseen, chosen, choose_device(device))
     if out is not None:
-        result.save(out, overwrite=overwrite)
-    return result
+        scores.save(out, overwrite=overwrite)
+    return scores

@@ -1,38 +1,36 @@
 """Open a lens of any kind and format."""
 
-import actcache
 from actcache.lenses.files import FORMAT_VERSION, LENS_FILE
+from actcache.lenses.kinds import kind_named, kind_names
 from actcache.lenses.lens import Lens
-from actcache.lenses.template.lens import TemplateLens
-from actcache.lenses.tuned.foreign import find_reader
-from actcache.lenses.tuned.lens import TunedLens, logit_lens
+from actcache.lenses.tuned.lens import logit_lens
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder, Location
-from actcache.runtime.sealed import Sealed
+from actcache.runtime.options import checks_options
+from actcache.runtime.records import Sealed
 from actcache.store.cache import Cache
 
-KINDS: dict[str, type[TunedLens | TemplateLens]] = {"tuned": TunedLens, "template": TemplateLens}
 
-
+@checks_options
 def load(location: Location, *, readout: Cache | Location | None = None) -> Lens:
-    """Open the lens at a path or an fsspec URL.
+    """Open a lens that actcache saved, or one of VLM-MCQA, of the tuned-lens package, or a Jacobian lens.
 
-    Other tools' files hold translators alone, so they need `readout`: any cache of their model.
+    Args:
+        location: A path or an fsspec URL.
+        readout: Any cache of the lens's model. Other tools' files hold translators alone, and need it.
+
+    Example:
+        >>> lens = actcache.lenses.load("runs/lens")
     """
     folder = Folder.at(location)
-    if folder.has(LENS_FILE):
-        sealed = Sealed.open(folder, LENS_FILE, FORMAT_VERSION)
-        if sealed.fields["kind"] not in KINDS:
+    if sealed := Sealed.find(folder, LENS_FILE, FORMAT_VERSION):
+        if sealed.fields["kind"] not in kind_names():
             raise ActcacheError(f"{folder} is a {sealed.fields['kind']} lens, which needs a later actcache")
-        return KINDS[sealed.fields["kind"]].read(sealed)
-    reader = find_reader(folder)
-    if reader is None:
-        raise ActcacheError(f"{folder} is not a lens: it has no {LENS_FILE}; make one with `actcache fit`")
-    if readout is None:
-        raise ActcacheError(
-            f"{folder} holds translators without a readout; in Python, pass readout=CACHE, of their model"
-        )
-    return reader(actcache.open(readout))
+        return kind_named(sealed.fields["kind"]).read(sealed)
+    for name in kind_names():
+        if lens := kind_named(name).read_foreign(folder, readout):
+            return lens
+    raise ActcacheError(f"{folder} is not a lens: it has no {LENS_FILE}; make one with `actcache fit`")
 
 
 def as_lens(lens: Lens | Location, cache: Cache) -> Lens:

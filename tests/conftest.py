@@ -7,6 +7,8 @@ import transformers
 from PIL import Image
 
 import actcache
+from actcache.heads.datasets import open_questions, read_items
+from actcache.stats.splits import Origins, split_examples
 from actcache.tracing import masks
 from tests.families import save_tiny
 
@@ -58,3 +60,17 @@ def banded(monkeypatch):
     """Even a tiny model's rows attend band by band, as long trees do."""
     monkeypatch.setattr(masks, "BAND", 8)
     monkeypatch.setattr(masks, "MAX_DENSITY", 1)
+
+
+def checked_shapes(model):
+    """For each shape of batch so far, whether the fast path equalled a plain forward pass."""
+    return model.learnt.get("checked shapes", {})
+
+
+def split_groups(groups, seed):
+    """Of groups that share nothing."""
+    return split_examples(Origins.of(groups, [[] for _ in groups]), seed)
+
+
+def questions_in(data, scratch, **options):
+    return read_items(open_questions(data), scratch, **options)

@@ -76,3 +76,18 @@ class Plain:
 def relative_error(ours, theirs):
     """The worst over all vectors."""
     return ((ours.float() - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max().item()
+
+
+def text_prefixes(cache):
+    """For each row of a whole cache of text, the ids up to it."""
+    prefixes = []
+    for token in cache.tokens.select(["position", "token_id"]).to_pylist():
+        prefixes.append((*(prefixes[-1] if token["position"] else ()), token["token_id"]))
+    return prefixes
+
+
+def unseen_rows(cache, groups):
+    """A view of the rows whose prefix no example of the groups has."""
+    prefixes = text_prefixes(cache)
+    seen = {prefixes[row] for row in cache.select(group=groups).rows}
+    return cache.take([prefix not in seen for prefix in prefixes])

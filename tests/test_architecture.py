@@ -4,13 +4,16 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+TRACING = {"runtime", "data", "tracing", "transformers", "nnsight"}
 MAY_IMPORT = {
     "actcache/runtime": set(),
+    "actcache/stats": {"runtime"},
     "actcache/data": {"runtime"},
     "actcache/store": {"runtime"},
-    "actcache/tracing": {"runtime", "data", "store", "transformers", "nnsight"},
-    "lenses": {"runtime", "store"},
-    "heads": {"runtime", "data", "tracing", "transformers", "nnsight"},
+    "actcache/tracing": TRACING,
+    "actcache/extraction": TRACING | {"stats", "store"},
+    "lenses": {"runtime", "stats", "store"},
+    "heads": TRACING | {"stats"},
 }
 
 

@@ -12,8 +12,8 @@ import torch
 import actcache
 from actcache.heads.optimiser import Optimiser
 from tests.conftest import sentences
+from tests.extraction.test_resume import assert_same, stored_rows
 from tests.heads.test_training import QUICK, write_colours
-from tests.tracing.test_resume import assert_same, stored_rows
 
 LAYA = QUICK | {"dropout": 0, "steps": 1, "batch": 5, "accumulate": 2, "train": "full", "checkpointing": True}
 FITS = {"fast": {}, "sgd": {"recipe": "sgd", "steps": 5, "tokens_per_step": 64}}

@@ -1,11 +1,10 @@
 """Examples in: records from files, images, and the shapes generator."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from actcache.runtime.lazy import lazy_exports
+# The names are those of the stub beside this file. Each is imported on first use, so `--help` never waits for torch.
+__getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-if TYPE_CHECKING:
-    from actcache.data.shapes import make_shapes as make_shapes
-    from actcache.data.variants import make_variants as make_variants
 
-__getattr__, __dir__ = lazy_exports(__name__, {"make_shapes": "shapes", "make_variants": "variants"})
+def __dir__() -> list[str]:
+    return list(__all__)

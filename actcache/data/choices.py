@@ -16,10 +16,9 @@ class Choices(NamedTuple):
 def parse_choices(record: dict[str, Any]) -> Choices | None:
     if record.get("labels") is None or record.get("correct_index") is None:
         return None
-    labels, options = (
-        [str(item).strip() for item in as_list(record.get(name))] for name in ("labels", "option_contents")
-    )
-    if not 2 <= len(set(labels) - {""}) == len(labels):
+    labels = [str(label).strip() for label in as_list(record["labels"])]
+    options = [str(option).strip() for option in as_list(record.get("option_contents"))]
+    if len(labels) < 2 or "" in labels or len(set(labels)) < len(labels):
         raise ActcacheError('`labels` must be a list of two or more different labels, as in ["A", "B"]')
     if options and len(options) != len(labels):
         raise ActcacheError(f"it has {len(labels)} `labels` and {len(options)} `option_contents`")

@@ -1,31 +1,36 @@
 """From a record, as a user wrote it, to an example: checked, named and grouped."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
+from actcache.data.chats import Turn, is_given, parse_chat, require_text
 from actcache.data.choices import Choices, parse_choices
-from actcache.data.fields import CONTENT, GROUPS, IDS, IMAGES, PASSAGE, as_list, list_fields, lowered
+from actcache.data.fields import (
+    CONTENT,
+    GROUPS,
+    IDS,
+    IMAGES,
+    PASSAGE,
+    UNAPPLIED,
+    as_list,
+    list_fields,
+    lowered,
+    name_fields,
+)
 from actcache.data.images import ImageFile, ImageFinder
+from actcache.data.sources import Record
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.hashes import digest_json
-
-SPEAKERS = ("system", "user", "assistant", "tool")
-UNREAD_KEYS = ("tool_calls", "reasoning_content", "thinking", *IMAGES)
-
-
-class Turn(NamedTuple):
-    speaker: str
-    parts: list[str | None]
-    """Texts, with None wherever the example's next image goes."""
 
 
 @dataclass(frozen=True)
 class Example:
     id: str
     group: str
-    source: str
+    place: str
     """Where the record stands, for messages."""
     turns: list[Turn]
     raw: bool
@@ -33,7 +38,7 @@ class Example:
     images: list[ImageFile]
     columns: dict[str, Any]
     subjects: list[str]
-    """Digests of what it is about: its images, or else its whole text. They outlast a change of ids or groups."""
+    """Digests of what it is about: its images, or else its document and its text. They outlast ids and groups."""
     choices: Choices | None = None
     passage: bool = False
     """Whether it is the text before a word, of which only the last state is wanted."""
@@ -49,9 +54,11 @@ class Example:
 
     @property
     def digest(self) -> str:
-        """Changes with anything but the place of the record and of its images."""
+        """Changes with anything but the place of the record and of its images. Stored caches resume by it."""
         columns = {name: value for name, value in self.columns.items() if name not in (*IMAGES, "messages")}
-        return digest_json([self.id, self.group, self.turns, self.raw, self.image_key, columns])
+        # A group that merely repeats a passage's document counts as none given, which is the digest of its text.
+        group = self.subjects[-1] if self.passage and self.group == self.subjects[0] else self.group
+        return digest_json([self.id, group, self.turns, self.raw, self.image_key, columns])
 
     def window(self, number: int, text: str) -> "Example":
         """A piece of this raw text, as an example of the same group."""
@@ -70,35 +77,22 @@ class Example:
         return cls(**fields)
 
 
-def parse_example(record: dict[str, Any], number: int, source: str, finder: ImageFinder) -> Example:
-    given = [name for name in CONTENT if record.get(name) is not None]
-    if not given and {"t", "w"} <= lowered(record).keys():
-        return _parse_passage(record, number, source, finder)
-    if not given and (blank := [name for name in CONTENT if name in record]):
-        raise ActcacheError(f"`{blank[0]}` is empty")
-    if len(given) != 1:
-        raise ActcacheError(
-            f"it needs exactly one of `text`, `prompt` and `messages`, and has {list_fields(record)}; "
-            "choose a column with --column prompt=NAME"
-        )
-    field = given[0]
-    images = [finder.find(value) for name in IMAGES for value in as_list(record.get(name))]
-    if field == "messages":
-        turns, images = _parse_chat(as_list(record[field]), images, finder)
-    else:
-        turns = [Turn("user", [*[None] * len(images), _text(record[field], f"`{field}`")])]
-    if field == "text" and images:
-        raise ActcacheError("`text` is raw text and takes no image; name it `prompt` (--column prompt=text)")
-    if not images and not any(part and part.strip() for turn in turns for part in turn.parts):
-        raise ActcacheError(f"`{field}` is empty")
-    # With no group given, equal inputs still share one, so a duplicate never lands on both sides of a split.
-    subjects = [image.digest for image in images] or [digest_json(turns)]
-    group = _name(record, GROUPS) or subjects[0]
-    kept = {name: _plain(value) for name, value in record.items() if name not in ("id", "example_id", "group")}
-    if (choices := parse_choices(record)) and turns[-1].speaker == "assistant":
-        raise ActcacheError("a multiple-choice record must end before the reply; open that with --prefill")
-    name = _name(record, IDS) or str(number)
-    return Example(name, group, source, turns, field == "text", images, kept, subjects, choices)
+def parse_example(record: Record, number: int, finder: ImageFinder, columns: Mapping[str, str]) -> Example:
+    """`number` names a record that has no id. `columns` gives the column of each field that has another name."""
+    fields = name_fields(record.read(), columns)
+    is_passage = all(fields.get(name) is None for name in CONTENT) and {"t", "w"} <= lowered(fields).keys()
+    parse = _parse_passage if is_passage else _parse
+    example = parse(fields, number, record.place, partial(finder.find, base=record.base))
+    for name, value in fields.items():
+        lower = name.strip().lower()
+        # Beside raw text, the others only describe it.
+        applies = lower in UNAPPLIED and (lower == "prefill" or not example.raw)
+        if applies and lower not in columns and is_given(value):
+            raise ActcacheError(
+                f"its `{name}` would not reach the model; {UNAPPLIED[lower]}, or keep it as a mere column with "
+                f"--column {lower}="
+            )
+    return example
 
 
 def text_digest(text: str) -> str:
@@ -106,66 +100,79 @@ def text_digest(text: str) -> str:
     return digest_json([Turn("user", [text])])
 
 
-def _parse_passage(record: dict[str, Any], number: int, source: str, finder: ImageFinder) -> Example:
-    record = {key if (key := name.strip().lower()) in PASSAGE else name: value for name, value in record.items()}
-    word, text = (_text(record[name] or "", f"`{name}`").rstrip() for name in ("w", "t"))
+def _parse(fields: dict[str, Any], number: int, place: str, find_image: Callable[[Any], ImageFile]) -> Example:
+    content = _content_field(fields)
+    images = [find_image(value) for name in IMAGES for value in as_list(fields.get(name))]
+    if content == "messages":
+        turns, images = parse_chat(as_list(fields[content]), images, find_image)
+    else:
+        turns = [Turn("user", [*[None] * len(images), require_text(fields[content], f"`{content}`")])]
+    if content == "text" and images:
+        raise ActcacheError("`text` is raw text and takes no image; name it `prompt` (--column prompt=text)")
+    if not images and not any(part and part.strip() for turn in turns for part in turn.parts):
+        raise ActcacheError(f"`{content}` is empty")
+    choices = parse_choices(fields)
+    if choices and turns[-1].speaker == "assistant":
+        raise ActcacheError("a multiple-choice record must end before the reply; open that with --prefill")
+    subjects = [image.digest for image in images] or [digest_json(turns)]
+    return Example(
+        id=_first_given(fields, IDS) or str(number),
+        group=_first_given(fields, GROUPS) or subjects[0],
+        place=place,
+        turns=turns,
+        raw=content == "text",
+        images=images,
+        columns={name: _as_json(value) for name, value in fields.items() if name not in ("id", "example_id", "group")},
+        subjects=subjects,
+        choices=choices,
+    )
+
+
+def _parse_passage(fields: dict[str, Any], number: int, place: str, find_image: Callable[[Any], ImageFile]) -> Example:
+    fields = {name.strip().lower() if name.strip().lower() in PASSAGE else name: fields[name] for name in fields}
+    word = require_text(fields["w"] or "", "`w`").rstrip()
+    text = require_text(fields["t"] or "", "`t`").rstrip()
     if not (word and text):
         raise ActcacheError("a passage needs a word `w` and a text `t`")
-    example = parse_example(record | {"text": text}, number, source, finder)
-    columns = {name: value for name, value in example.columns.items() if name != "text"}
-    subjects = [*filter(None, [_name(record, ("document",))]), *example.subjects]
-    return replace(example, passage=True, columns=columns, subjects=subjects)
+    example = _parse(fields | {"text": text}, number, place, find_image)
+    document = _first_given(fields, ("document",))
+    subjects = [document, *example.subjects] if document else example.subjects
+    return replace(
+        example,
+        passage=True,
+        group=_first_given(fields, GROUPS) or subjects[0],
+        subjects=subjects,
+        columns={name: value for name, value in example.columns.items() if name != "text"},
+    )
 
 
-def _parse_chat(messages: list[Any], loose: list[ImageFile], finder: ImageFinder) -> tuple[list[Turn], list[ImageFile]]:
-    """The turns and their images in order. The record's own images, `loose`, fill the chat's empty slots."""
-    turns, slots = [], []
-    for message in messages:
-        if not isinstance(message, Mapping) or message.get("role") not in SPEAKERS:
-            raise ActcacheError(f"each message needs `content` and a `role` out of {', '.join(SPEAKERS)}")
-        if extra := next((key for key in UNREAD_KEYS if message.get(key)), None):
-            raise ActcacheError(f"a message's `{extra}` is not supported; put it into the message's `content`")
-        content = message.get("content")
-        turns.append(Turn(message["role"], []))
-        for item in content if isinstance(content, list) else [{"type": "text", "text": content}]:
-            kind = item.get("type") if isinstance(item, Mapping) else type(item).__name__
-            if kind == "text":
-                turns[-1].parts.append(_text(item.get("text"), "a message's content"))
-            elif kind == "image":
-                turns[-1].parts.append(None)
-                value = next((item[key] for key in ("image", "path", "url") if item.get(key) is not None), None)
-                slots.append(None if value is None else finder.find(value))
-            else:
-                raise ActcacheError(f"message content of type {kind!r} is not supported; use text or image")
-    first_user = next((turn for turn in turns if turn.speaker == "user"), None)
-    if loose and not slots and first_user:
-        first_user.parts[:0] = [None] * len(loose)
-        return turns, loose
-    if slots.count(None) != len(loose):
-        raise ActcacheError(f"the messages have {slots.count(None)} empty image slots for {len(loose)} images")
-    spare = iter(loose)
-    return turns, [slot or next(spare) for slot in slots]
+def _content_field(fields: dict[str, Any]) -> str:
+    given = [name for name in CONTENT if fields.get(name) is not None]
+    if len(given) == 1:
+        return given[0]
+    if not given and (blank := [name for name in CONTENT if name in fields]):
+        raise ActcacheError(f"`{blank[0]}` is empty")
+    raise ActcacheError(
+        f"it needs exactly one of `text`, `prompt` and `messages`, and has {list_fields(fields)}; "
+        "choose a column with --column prompt=NAME"
+    )
 
 
-def _text(value: Any, name: str) -> str:
-    if not isinstance(value, str):
-        raise ActcacheError(f"{name} must be a string, not {type(value).__name__}")
-    return value
+def _first_given(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
+    values = (str(_as_json(fields[name])).strip() for name in names if fields.get(name) is not None)
+    return next(filter(None, values), None)
 
 
-def _name(record: dict[str, Any], fields: tuple[str, ...]) -> str | None:
-    names = (str(record[field]).strip() for field in fields if record.get(field) is not None)
-    return next(filter(None, names), None)
-
-
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     """The value as JSON can hold it. Embedded images and other binary values become null."""
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_as_json(item) for item in value]
     if value is None or isinstance(value, str | int | float):
         return value
+    if getattr(value, "ndim", 0) > 1 and str(value.dtype).endswith("uint8"):
+        return None
     if hasattr(value, "tolist"):
-        return _plain(value.tolist())
+        return _as_json(value.tolist())
     return None if isinstance(value, bytes) or hasattr(value, "tobytes") else str(value)

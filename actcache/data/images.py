@@ -12,8 +12,10 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from actcache.runtime.errors import ActcacheError, first_line
 from actcache.runtime.hashes import digest
+from actcache.runtime.scratch import no_room
 
 THUMBNAIL_EDGE = 256
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif")
 
 
 class ImageFile(NamedTuple):
@@ -24,15 +26,19 @@ class ImageFile(NamedTuple):
 class ImageFinder:
     """Resolves a record's image to a file, named by its content. Embedded images get a file in `scratch`."""
 
-    def __init__(self, base: Path, scratch: Path) -> None:
-        self.base, self.scratch = base, scratch
-        self._from_path = lru_cache(maxsize=1 << 14)(self._read_path)
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        self._identify_file = lru_cache(1 << 14)(_identify_file)
 
-    def find(self, value: Any) -> ImageFile:
+    def find(self, value: Any, base: Path = Path()) -> ImageFile:
+        """`base` is what a path is relative to."""
         if isinstance(value, Mapping):  # Hugging Face datasets embed an image as {bytes, path}.
             value = value.get("bytes") or value.get("path")
         if isinstance(value, str | Path):
-            return self._from_path(str(value))
+            path = base / Path(value).expanduser()
+            with _decoding(f"image {path}"):
+                status = path.stat()
+                return self._identify_file(path, (status.st_ino, status.st_size, status.st_ctime_ns))
         if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] in ((), (3,), (4,)):
             value = Image.fromarray(value)
         if isinstance(value, Image.Image):
@@ -44,27 +50,39 @@ class ImageFinder:
             )
         name = _identify(value, "the embedded image")
         path = self.scratch / name
-        if not path.exists():
-            path.write_bytes(value)
+        try:
+            if not path.exists():
+                path.write_bytes(value)
+        except OSError as error:
+            raise no_room(error) from None
         return ImageFile(str(path), name)
-
-    def _read_path(self, name: str) -> ImageFile:
-        path = self.base / Path(name).expanduser()
-        with _decoding(f"image {path}"):
-            return ImageFile(str(path), _identify(path.read_bytes(), f"image {path}"))
 
 
 def looks_like_image(value: Any) -> bool:
-    if isinstance(value, list):
+    """Whether a value is an image, the path of one, or a list that begins with either."""
+    if isinstance(value, list | tuple):
         return any(map(looks_like_image, value[:1]))
     if isinstance(value, str | Path):
-        return str(value).lower().endswith((".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff"))
+        return str(value).lower().endswith(IMAGE_SUFFIXES)
+    if isinstance(value, bytes):
+        return value.startswith((b"\x89PNG", b"\xff\xd8\xff", b"RIFF", b"GIF8"))
+    if isinstance(value, np.ndarray):
+        return value.dtype == np.uint8 and value.ndim > 1
     return isinstance(value, Image.Image) or (isinstance(value, Mapping) and value.keys() == {"bytes", "path"})
 
 
 def load_image(file: ImageFile) -> Image.Image:
-    with _decoding(f"image {file.path}"), Image.open(file.path) as image:
-        return to_rgb(image)
+    with _decoding(f"image {file.path}"):
+        content = Path(file.path).read_bytes()
+        if digest(content) != file.digest:
+            raise ActcacheError(f"image {file.path} has changed since its record was read")
+        with Image.open(io.BytesIO(content)) as image:
+            return to_rgb(image)
+
+
+def pixel_digest(image: Image.Image) -> str:
+    """Of a loaded image. It is the same for a file, its PIL image and any lossless copy, whose bytes all differ."""
+    return digest(str(image.size).encode(), image.tobytes())
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -83,6 +101,10 @@ def thumbnail(image: Image.Image) -> bytes:
     small = image.copy()
     small.thumbnail((THUMBNAIL_EDGE, THUMBNAIL_EDGE))
     return _encode(small, "JPEG", quality=85)
+
+
+def _identify_file(path: Path, _version: tuple[int, ...]) -> ImageFile:
+    return ImageFile(str(path), _identify(path.read_bytes(), f"image {path}"))
 
 
 def _identify(content: bytes, name: str) -> str:

@@ -5,24 +5,24 @@ examples that share an image be traced together, wherever they stand in the file
 """
 
 import sqlite3
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any, Self
+from contextlib import ExitStack
+from typing import Self
 
 from actcache.data.examples import Example, parse_example
-from actcache.data.fields import FIELDS, IMAGES, name_fields
+from actcache.data.fields import FIELDS, IMAGES
 from actcache.data.images import ImageFinder, looks_like_image
-from actcache.data.sources import Source
-from actcache.runtime.errors import ActcacheError, RowError
+from actcache.data.sources import Record, Source
+from actcache.runtime.errors import ActcacheError, RowError, StorageError
 from actcache.runtime.progress import progress
+from actcache.runtime.scratch import no_room, scratch_folder
 
 SCHEMA = """
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
 CREATE TABLE examples (
-    number INTEGER PRIMARY KEY, id TEXT UNIQUE, digest TEXT, source TEXT, error TEXT,
-    image_key TEXT, size INTEGER, done INTEGER DEFAULT 0
+    number INTEGER PRIMARY KEY, id TEXT UNIQUE, digest TEXT, place TEXT, error TEXT,
+    image_key TEXT, size INTEGER, has_choices INTEGER, done INTEGER DEFAULT 0
 );
 CREATE TABLE contents (number INTEGER PRIMARY KEY, json TEXT);
 """
@@ -32,40 +32,50 @@ CHARACTERS_PER_IMAGE = 200
 
 class ExampleIndex:
     def __init__(self, name: str, skip_bad: bool) -> None:
-        self.name, self.skip_bad = name, skip_bad
+        self.name = name
+        self.skip_bad = skip_bad
         self.unread_images: list[str] = []
         """Columns that seem to hold images, in a record that has none under actcache's names."""
         self.passages: bool | None = None
         """Whether the records are passages, once there is one."""
-        self._scratch = tempfile.TemporaryDirectory(prefix="actcache-")
-        self._db = sqlite3.connect(Path(self._scratch.name, "index.db"))
-        self._db.executescript(SCHEMA)
+        self._resources = ExitStack()
 
     def __enter__(self) -> Self:
+        self._scratch = self._resources.enter_context(scratch_folder())
+        try:
+            self._db = sqlite3.connect(self._scratch / "index.db")
+            self._resources.callback(self._db.close)
+            self._db.executescript(SCHEMA)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._db.close()
-        self._scratch.cleanup()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._resources.close()
+        if isinstance(error, sqlite3.OperationalError):
+            raise no_room(error) from None
 
     def scan(self, source: Source, columns: Mapping[str, str], cut: Callable[[str], list[str]] | None = None) -> None:
         """Read and check every record. `cut`, if given, divides a raw text into windows."""
-        finder = ImageFinder(source.base, Path(self._scratch.name))
+        finder = ImageFinder(self._scratch)
         with progress("read", None, "records") as advance:
-            for number, (place, record) in enumerate(source.records):
+            for number, record in enumerate(source.records):
                 try:
-                    examples = _examples(record, columns, number, place, finder, cut)
+                    examples = _cut_up(parse_example(record, number, finder, columns), cut)
+                except StorageError:
+                    raise
                 except ActcacheError as error:
-                    self._refuse(RowError(place, str(error)))
-                    self._db.execute("INSERT INTO examples (source, error) VALUES (?, ?)", (place, str(error)))
+                    self._refuse(RowError(record.place, str(error)))
+                    self._db.execute("INSERT INTO examples (place, error) VALUES (?, ?)", (record.place, str(error)))
                 else:
-                    if not (self.unread_images or examples[0][0].images or columns.keys() & IMAGES):
-                        self.unread_images = [name for name in record if _could_be_images(name, record[name])]
-                    for example, content in examples:
-                        self._add(example, content)
+                    if not (self.unread_images or examples[0].images or columns.keys() & IMAGES):
+                        self.unread_images = image_columns(record)
+                    for example in examples:
+                        self._add(example)
                 advance(1)
         if not self.count_pending():
-            bad = self._db.execute("SELECT source, error FROM examples").fetchone()
+            bad = self._db.execute("SELECT place, error FROM examples").fetchone()
             raise ActcacheError(
                 f"{self.name} has no usable record; {RowError(*bad)}" if bad else f"{self.name} is empty"
             )
@@ -74,21 +84,23 @@ class ExampleIndex:
 
     def skip(self, example: Example, cause: str) -> None:
         """Record an example that turned out to be unusable, or stop at it."""
-        self._refuse(RowError(example.source, cause))
+        self._refuse(RowError(example.place, cause))
         self.mark_skipped([(cause, example.id)])
 
     def mark_done(self, stored: Iterable[tuple[str, str, bool]], holder: str) -> None:
         """Take note of what `holder` has: (id, digest, whether the example must still be here, unchanged)."""
-        for name, digest, binding in stored:
-            found = self._db.execute("SELECT digest, source FROM examples WHERE id = ?", (name,)).fetchone()
+        done = []
+        for name, digest, required in stored:
+            found = self._db.execute("SELECT digest, place FROM examples WHERE id = ?", (name,)).fetchone()
             if found and found[0] == digest:
-                self._db.execute("UPDATE examples SET done = 1 WHERE id = ?", (name,))
-            elif binding:
+                done.append((name,))
+            elif required:
                 change = f"{found[1]}: example {name!r} has changed" if found else f"example {name!r} is gone"
                 raise ActcacheError(
                     f"{change} since {holder} stored it; restore it in {self.name}, choose another cache, "
                     "or pass --overwrite"
                 )
+        self._db.executemany("UPDATE examples SET done = 1 WHERE id = ?", done)
 
     def keep_share(self, rank: int, size: int) -> None:
         """Leave the rest to other ranks. A share does not depend on what is done, so ranks need not agree on that."""
@@ -136,55 +148,54 @@ class ExampleIndex:
             if draws:
                 yield self._load(number), draws * step / weight
 
+    def count_choice_examples(self) -> int:
+        return self._db.execute("SELECT count(*) FROM examples WHERE has_choices").fetchone()[0]
+
+    def choice_examples(self, ranks: Sequence[int]) -> list[Example]:
+        """The multiple-choice examples that come at these ranks among them, in the data's order."""
+        query = "SELECT number FROM examples WHERE has_choices ORDER BY number LIMIT 1 OFFSET ?"
+        return [self._load(self._db.execute(query, (rank,)).fetchone()[0]) for rank in ranks]
+
     def manifest(self) -> Iterator[tuple[str | None, str | None, str | None]]:
         """(id, digest, error) for every record, in the data's order."""
-        return self._db.execute("SELECT id, digest, source || ': ' || error FROM examples ORDER BY number")
+        return self._db.execute("SELECT id, digest, place || ': ' || error FROM examples ORDER BY number")
 
     def _refuse(self, error: RowError) -> None:
         if not self.skip_bad:
             raise error from None
 
-    def _add(self, example: Example, content: str) -> None:
+    def _add(self, example: Example) -> None:
         if self.passages not in (None, example.passage):
-            raise RowError(example.source, "passages (`t` and `w`) and other records need caches of their own")
+            raise RowError(example.place, "passages (`t` and `w`) and other records need caches of their own")
         self.passages = example.passage
         size = sum(map(len, example.texts)) + CHARACTERS_PER_IMAGE * len(example.images)
         try:
             number = self._db.execute(
-                "INSERT INTO examples (id, digest, source, image_key, size) VALUES (?, ?, ?, ?, ?)",
-                (example.id, example.digest, example.source, example.image_key, size),
+                "INSERT INTO examples (id, digest, place, image_key, size, has_choices) VALUES (?, ?, ?, ?, ?, ?)",
+                (example.id, example.digest, example.place, example.image_key, size, bool(example.choices)),
             ).lastrowid
         except sqlite3.IntegrityError:
-            (first,) = self._db.execute("SELECT source FROM examples WHERE id = ?", (example.id,)).fetchone()
-            raise RowError(example.source, f"the id {example.id!r} is a duplicate of {first}") from None
-        self._db.execute("INSERT INTO contents VALUES (?, ?)", (number, content))
+            (first,) = self._db.execute("SELECT place FROM examples WHERE id = ?", (example.id,)).fetchone()
+            raise RowError(example.place, f"the id {example.id!r} is a duplicate of {first}") from None
+        self._db.execute("INSERT INTO contents VALUES (?, ?)", (number, example.to_json()))
 
     def _load(self, number: int) -> Example:
         (content,) = self._db.execute("SELECT json FROM contents WHERE number = ?", (number,)).fetchone()
         return Example.from_json(content)
 
 
-def _examples(
-    record: Any,
-    columns: Mapping[str, str],
-    number: int,
-    place: str,
-    finder: ImageFinder,
-    cut: Callable[[str], list[str]] | None,
-) -> list[tuple[Example, str]]:
-    """A record's examples, each with its JSON."""
-    if isinstance(record, ActcacheError):
-        raise record
-    example = parse_example(name_fields(record, columns), number, place, finder)
-    content = example.to_json()
+def image_columns(record: Record) -> list[str]:
+    """The columns that seem to hold images, under names that are not read."""
+    return [name for name, value in record.value.items() if looks_like_image(value) and str(name).lower() not in FIELDS]
+
+
+def _cut_up(example: Example, cut: Callable[[str], list[str]] | None) -> list[Example]:
+    """The example, or its windows if it is a raw text that needs several."""
     try:
-        content.encode()
+        example.to_json().encode()
     except UnicodeEncodeError:
         raise ActcacheError("it holds half of a surrogate pair, which is not valid Unicode") from None
-    texts = cut(example.texts[0]) if cut and example.raw and not (example.choices or example.passage) else []
-    windows = [example.window(at, text) for at, text in enumerate(texts)]
-    return [(window, window.to_json()) for window in windows] if len(windows) > 1 else [(example, content)]
-
-
-def _could_be_images(name: Any, value: Any) -> bool:
-    return looks_like_image(value) and str(name).lower() not in FIELDS
+    if cut is None or not example.raw or example.choices or example.passage:
+        return [example]
+    texts = cut(example.texts[0])
+    return [example.window(number, text) for number, text in enumerate(texts)] if len(texts) > 1 else [example]

@@ -1,8 +1,9 @@
 """Seeded scenes of coloured shapes, each with a four-option question, in the manner of CLEVR-MCQ-4."""
 
-import json
+import io
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ from PIL import Image, ImageDraw
 from actcache.data.variants import make_variants
 from actcache.runtime.errors import require_positive
 from actcache.runtime.folders import Folder, Location
+from actcache.runtime.options import checks_options
+from actcache.runtime.outputs import OutputFile, not_ours
+from actcache.runtime.reports.tables import json_lines
 
 EDGE = 384
 OVERSAMPLING = 3
@@ -50,41 +54,62 @@ FAMILIES: dict[str, Callable[[Thing, int], Question]] = {
 }
 
 
+@checks_options
 def make_shapes(out: Location, scenes: int, *, seed: int = 0, overwrite: bool = False) -> Path:
-    """Write `images/`, `items.jsonl` and `variants.jsonl` (12 a scene), and return the last one's path.
+    """Draw scenes, write `images/`, `items.jsonl` and `variants.jsonl`, and return the last one's path.
 
-    A scene depends on its number and the seed alone, so a larger set extends a smaller one.
+    Args:
+        out: A local folder.
+        scenes: How many. Each has one question, in 12 variants.
+        seed: A scene depends on its number and the seed alone, so a larger set extends a smaller one.
+        overwrite: Replace a set that actcache wrote there.
+
+    Example:
+        >>> variants = actcache.data.make_shapes("runs/shapes", 32)
     """
     require_positive(scenes=scenes)
-    root = Path(out)
-    for name in ("variants.jsonl", "items.jsonl"):
-        Folder.at(root).require_vacant(name, overwrite)
-    (root / "images").mkdir(parents=True, exist_ok=True)
-    lines = []
-    for number in range(scenes):
-        name = f"shapes-{seed}-{number:05}"
-        rng = random.Random(name)
-        family = list(FAMILIES)[number % len(FAMILIES)]
-        count = rng.randint(1 if family == "count" else 2, len(CORNERS))
-        traits = (rng.sample(list(pool), count) for pool in (COLOURS, SHAPES, CORNERS))
-        things = [Thing(*thing) for thing in zip(*traits, strict=True)]
-        question = FAMILIES[family](things[0], count)
-        wrong = rng.sample([option for option in question.candidates if option != question.answer], 3)
-        _draw(things, rng).save(root / "images" / f"{name}.png")
-        item = {
-            "item_id": f"{name}-{family}",
-            "scene_id": name,
-            "image": f"images/{name}.png",
-            "question_family": family,
-            "question": question.text,
-            "options": rng.sample([question.answer, *wrong], 4),
-            "answer": question.answer,
-            "objects": [" ".join(thing) for thing in things],
-        }
-        lines.append(json.dumps(item) + "\n")
-    Folder.at(root).write("items.jsonl", "".join(lines).encode())
+    OutputFile.claim(f"{out}/variants.jsonl", overwrite=overwrite)
+    items_file = OutputFile.claim(f"{out}/items.jsonl", overwrite=overwrite)
+    items = [_make_scene(Folder.at(out), seed, number) for number in range(scenes)]
+    items_file.write(json_lines(items))
+    root = Path(out).expanduser()
     make_variants(root / "items.jsonl", root / "variants.jsonl", wording="smolvlm", overwrite=True)
     return root / "variants.jsonl"
+
+
+def _make_scene(folder: Folder, seed: int, number: int) -> dict[str, object]:
+    """Draw one scene into the folder, and return its item."""
+    name = f"shapes-{seed}-{number:05}"
+    rng = random.Random(name)
+    family = list(FAMILIES)[number % len(FAMILIES)]
+    count = rng.randint(1 if family == "count" else 2, len(CORNERS))
+    traits = (rng.sample(list(pool), count) for pool in (COLOURS, SHAPES, CORNERS))
+    things = [Thing(*thing) for thing in zip(*traits, strict=True)]
+    question = FAMILIES[family](things[0], count)
+    wrong = rng.sample([option for option in question.candidates if option != question.answer], 3)
+    _save(_draw(things, rng), folder, f"images/{name}.png")
+    return {
+        "item_id": f"{name}-{family}",
+        "scene_id": name,
+        "image": f"images/{name}.png",
+        "question_family": family,
+        "question": question.text,
+        "options": rng.sample([question.answer, *wrong], 4),
+        "answer": question.answer,
+        "objects": [" ".join(thing) for thing in things],
+    }
+
+
+def _save(image: Image.Image, folder: Folder, name: str) -> None:
+    """A name decides its picture, so a file that is there already is either this picture or not ours."""
+    if folder.has(name) and (content := folder.read(name)):
+        with suppress(OSError), Image.open(io.BytesIO(content)) as there:
+            if there.tobytes() == image.tobytes():
+                return
+        raise not_ours(folder / name)
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    folder.write(name, buffer.getvalue(), durable=False)
 
 
 def _draw(things: list[Thing], rng: random.Random) -> Image.Image:
@@ -93,7 +118,8 @@ def _draw(things: list[Thing], rng: random.Random) -> Image.Image:
     pen = ImageDraw.Draw(image)
     for thing in things:
         x, y = (quarter * (at + rng.uniform(-0.2, 0.2)) for at in CORNERS[thing.corner])
-        r, fill = quarter * rng.uniform(0.5, 0.72), COLOURS[thing.colour]
+        r = quarter * rng.uniform(0.5, 0.72)
+        fill = COLOURS[thing.colour]
         if thing.shape == "circle":
             pen.circle((x, y), r, fill)
         elif thing.shape == "cross":

@@ -6,3 +6,4 @@ WORDINGS = {
     "smolvlm": "Question: {question}\nChoices:\n{options}\nAnswer with the {label}.",
 }
 DEFAULT_WORDING = "clevr-mcq"
+ANSWER_READINGS = ("auto", "text", "index")

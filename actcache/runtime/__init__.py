@@ -1,1 +1,1 @@
-"""What every long job needs: errors, progress, devices, folders, hashes and splits."""
+"""What every long job needs: errors, progress, devices, ranks, folders and checksummed records."""

@@ -29,6 +29,11 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch says so only in the message."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """`torch.empty`, for large tensors. On a CPU it goes through NumPy, which asks for huge pages as torch does not."""
     if device.type != "cpu":
@@ -42,7 +47,7 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware multiplies bfloat16. Emulation is about ten times slower than float32."""
+    """Whether the hardware multiplies bfloat16. Without it, products are many times slower than float32's."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()

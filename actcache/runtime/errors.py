@@ -5,9 +5,25 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+from actcache.runtime.messages import presentable
+
 
 class ActcacheError(Exception):
-    """Something is wrong with the input, not with actcache."""
+    """Something is wrong with the input, not with actcache. The message is one line: the cause, then the remedy.
+
+    Example:
+        >>> try:
+        ...     cache = actcache.open("runs/cache")
+        ... except actcache.ActcacheError as error:
+        ...     print(error)
+    """
+
+    def __str__(self) -> str:
+        return presentable("; ".join(map(str, self.args)))
+
+
+class StorageError(ActcacheError):
+    """A disk or a server failed. That says nothing of what it holds, so nothing may be skipped or repaired for it."""
 
 
 class RowError(ActcacheError):
@@ -15,10 +31,11 @@ class RowError(ActcacheError):
 
     def __init__(self, source: str, cause: str) -> None:
         super().__init__(source, cause)
-        self.source, self.cause = source, cause
+        self.source = source
+        self.cause = cause
 
     def __str__(self) -> str:
-        return f"{self.source}: {self.cause}"
+        return presentable(f"{self.source}: {self.cause}")
 
 
 class DamageError(ActcacheError):
@@ -26,10 +43,8 @@ class DamageError(ActcacheError):
 
     @property
     def cause(self) -> str:
-        return self.args[0]
-
-    def __str__(self) -> str:
-        return "; ".join(self.args)
+        """The message without its remedy."""
+        return presentable(self.args[0])
 
 
 @contextmanager
@@ -37,6 +52,8 @@ def blaming(source: str) -> Iterator[None]:
     """Name the record that an error within is about."""
     try:
         yield
+    except StorageError:
+        raise
     except ActcacheError as error:
         raise RowError(source, str(error)) from None
 

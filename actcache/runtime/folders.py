@@ -1,4 +1,8 @@
-"""A folder on any fsspec file system, in which a file appears whole or not at all."""
+"""A folder on any fsspec file system, in which a file appears whole or not at all.
+
+A file is absent only if the file system says so. Any other failure to look is a `StorageError`: fsspec's own
+`exists` and `isfile` answer "no" to a stale handle or a 503, and so they are never called.
+"""
 
 import io
 import json
@@ -6,40 +10,21 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
-from actcache.runtime.errors import ActcacheError, first_line
+from actcache.runtime.errors import ActcacheError, StorageError, first_line
 
 Location = str | os.PathLike[str]
-UNFINISHED = ".partial"
-# The file that marks a folder as each thing that is stored.
-MARKERS = {"cache": "zarr.json", "lens": "lens.json", "head": "head.json"}
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def _reaching(method: Method) -> Method:
-    """Each object store's client has errors of its own, for no credentials, no route and so on."""
-
-    @wraps(method)
-    def call(folder: "Folder", *arguments: Any, **options: Any) -> Any:
-        try:
-            return method(folder, *arguments, **options)
-        except (FileNotFoundError, FileExistsError):
-            raise
-        except Exception as error:
-            if folder.is_local:
-                raise
-            raise ActcacheError(f"cannot reach {folder}: {first_line(error)}") from None
-
-    return cast(Method, call)
+PARTIAL_SUFFIX = ".partial"
+ABSENT = (FileNotFoundError, NotADirectoryError)
 
 
 @dataclass(frozen=True)
@@ -54,20 +39,20 @@ class Folder:
         name = os.fspath(location)
         if re.search(r"://[^/]*:[^@]*@|://.*\?.*=", name):  # The URL goes into messages, and libraries echo it.
             raise ActcacheError("a URL must hold no password or signature; put credentials in the environment")
+        # Other processes write here too. The Hub's client needs its listings, and nobody writes there meanwhile.
+        options = {"use_listings_cache": False} if re.match(r"(?!hf:)\w+://", name) else {}
         try:
-            # Other processes write here too. The Hub's client needs its listings, and nobody writes there meanwhile.
-            fs, path = fsspec.url_to_fs(
-                name, **{"use_listings_cache": False} if re.match(r"(?!hf:)\w+://", name) else {}
-            )
+            fs, path = fsspec.url_to_fs(name, **options)
         except (ValueError, ImportError) as error:
             raise ActcacheError(f"cannot open {name}: {first_line(error)}") from None
         return cls(fs, path, name.rstrip("/"))
 
     @classmethod
     def in_memory(cls, label: str) -> "Folder":
-        """One that lasts as long as it is referred to. fsspec's own store in memory is global."""
+        """A folder that lasts as long as it is referred to. fsspec's own store in memory is global."""
         fs = MemoryFileSystem(skip_instance_cache=True)
-        fs.store, fs.pseudo_dirs = {}, [""]
+        fs.store = {}
+        fs.pseudo_dirs = [""]
         return cls(fs, "/memory", label)
 
     def __truediv__(self, name: str) -> "Folder":
@@ -81,8 +66,12 @@ class Folder:
         return Folder(self.fs, self.path.rpartition("/")[0], self.label.rpartition("/")[0] or ".")
 
     @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
     def identity(self) -> str:
-        """The same however the folder was named."""
+        """A path or URL that is the same however the folder was named."""
         return os.path.realpath(self.path) if self.is_local else self.fs.unstrip_protocol(self.path).rstrip("/")
 
     @property
@@ -98,97 +87,152 @@ class Folder:
         """How many threads should read ahead. On two cores, local files come fastest without any."""
         return 4 if self.is_remote or (os.cpu_count() or 1) > 2 else 0
 
-    @property
-    def name(self) -> str:
-        return self.path.rpartition("/")[2]
+    def contains(self, other: "Folder") -> bool:
+        """Whether `other` is this folder or lies within it, once links are followed."""
+        return f"{other.identity}/".startswith(f"{self.identity}/")
 
-    @_reaching
     def is_file(self) -> bool:
-        return self.fs.isfile(self.path)
+        return self._type() == "file"
 
-    @_reaching
     def has(self, name: str) -> bool:
-        return self.fs.exists(f"{self.path}/{name}")
+        return (self / name)._type() is not None
 
-    @_reaching
     def names(self) -> list[str]:
         """What the folder holds, less the leftovers of interrupted writes."""
         try:
-            paths = self.fs.ls(self.path, detail=False, refresh=True)
-        except FileNotFoundError:
+            with self._reaching("list"):
+                # fsspec's listing of a local folder looks at every entry, and drops those that fail.
+                paths = os.listdir(self.path) if self.is_local else self.fs.ls(self.path, detail=False, refresh=True)  # noqa: PTH208
+        except ABSENT:
             return []
-        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths if not path.endswith(UNFINISHED))
+        return sorted(path.rstrip("/").rpartition("/")[2] for path in paths if not path.endswith(PARTIAL_SUFFIX))
 
-    @_reaching
     def read(self, name: str) -> bytes:
-        if not self.is_local:
-            return self.fs.cat_file(f"{self.path}/{name}")
-        with io.FileIO(f"{self.path}/{name}") as file:  # A cache has thousands of small files, and fsspec costs more.
-            return file.readall()
+        path = f"{self.path}/{name}"
+        with self._reaching(f"read {name} in"):
+            if not self.is_local:
+                return self.fs.cat_file(path)
+            with io.FileIO(path) as file:  # A cache has thousands of small files, and fsspec costs more.
+                return file.readall()
 
     def read_json(self, name: str) -> Any:
         return json.loads(self.read(name))
 
-    @_reaching
-    def write(self, name: str, content: bytes | memoryview, *, replace: bool = True) -> None:
-        """Write atomically. Without `replace`, the first writer wins and others get FileExistsError."""
-        if not self.is_local:
-            self.fs.pipe_file(f"{self.path}/{name}", bytes(content), mode="overwrite" if replace else "create")
-            return
-        target = Path(self.path, name)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f"{target.name}.{uuid.uuid4().hex}{UNFINISHED}")
-        try:
-            draft.write_bytes(content)
-            (os.replace if replace else _place_first)(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
+    def write(self, name: str, content: bytes | memoryview, *, replace: bool = True, durable: bool = True) -> None:
+        """Write atomically.
+
+        Without `replace`, the first writer wins and others get FileExistsError. Without `durable`, a power cut may
+        empty the file until `sync` is called for it.
+        """
+        self.require_writable()
+        with self._reaching(f"write {name} in"):
+            if not self.is_local:
+                self.fs.pipe_file(f"{self.path}/{name}", bytes(content), mode="overwrite" if replace else "create")
+                return
+            target = Path(self.path, name)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            partial = target.with_name(f"{target.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+            try:
+                partial.write_bytes(content)
+                if durable:
+                    _sync(partial)
+                if replace:
+                    partial.replace(target)
+                else:
+                    _place_first(partial, target)
+            finally:
+                partial.unlink(missing_ok=True)
+            if durable:
+                _sync(target.parent)
 
     def write_json(self, name: str, value: Any, *, replace: bool = True) -> None:
         self.write(name, (json.dumps(value, indent=2) + "\n").encode(), replace=replace)
 
-    @_reaching
+    def sync(self, names: Iterable[str]) -> None:
+        """Wait until the files, and the folders that list them, are on the disk."""
+        if not self.is_local:
+            return
+        paths = [Path(self.path, name) for name in names]
+        with self._reaching("write to"):
+            for path in [*paths, *{path.parent for path in paths}]:
+                _sync(path)
+
+    def move(self, name: str, target: "Folder") -> None:
+        """Move a file or a folder to the same name in `target`, on this file system. A file there is replaced."""
+        self.require_writable()
+        with self._reaching(f"move {name} from"):
+            if self.is_local:
+                Path(target.path, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(self.path, name).replace(Path(target.path, name))
+                return
+            for path in self.fs.find(f"{self.path}/{name}"):
+                self.fs.cp_file(path, target.path + path.removeprefix(self.path))
+        self.remove(name)
+
     def remove(self, name: str) -> None:
-        # LocalFileSystem.rm would take brackets in the path for a glob.
-        path = Path(self.path, name)
-        if self.is_local and path.is_dir():
-            shutil.rmtree(path)
-        elif self.is_local:
-            path.unlink(missing_ok=True)
-        elif self.has(name):
-            self.fs.rm(f"{self.path}/{name}", recursive=True)
+        self.require_writable()
+        entry = self / name
+        kind = entry._type()
+        with suppress(*ABSENT), self._reaching(f"remove {name} from"):
+            if not self.is_local:
+                if kind:
+                    self.fs.rm(entry.path, recursive=True)
+            # LocalFileSystem.rm would take brackets in the path for a glob.
+            elif kind == "directory" and not Path(entry.path).is_symlink():
+                shutil.rmtree(entry.path)
+            else:
+                Path(entry.path).unlink()
 
     def free_bytes(self) -> int | None:
         if not self.is_local:
             return None
         path = Path(self.path)
-        return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
+        nearest = next(place for place in (path, *path.parents) if place.exists())
+        return shutil.disk_usage(nearest).free
 
-    def require_vacant(self, name: str, overwrite: bool) -> None:
-        """Refuse to replace the finished work that the file `name` marks, unless asked to."""
-        if self.is_file():
-            raise ActcacheError(f"{self} is a file; name a folder")
-        if self.has(name) and not overwrite:
-            raise ActcacheError(f"{self}/{name} exists; choose another folder or pass --overwrite")
+    def require_writable(self) -> None:
+        if self.label.startswith("hf://") and not self.label.startswith("hf://buckets/"):
+            raise ActcacheError(
+                f"cannot write to {self}: the Hub would make a commit of every file, and allows few an hour; "
+                "write to a local folder, then `hf upload` it"
+            )
 
-    def require_room(self, kind: str, overwrite: bool) -> None:
-        """For one of the kinds in MARKERS. Even with `overwrite`, it never replaces another kind."""
-        self.require_vacant(MARKERS[kind], overwrite)
-        for other, marker in MARKERS.items():
-            if other != kind and self.has(marker):
-                raise ActcacheError(f"{self} is a {other}; give the {kind} a folder of its own")
+    def _type(self) -> str | None:
+        """What is at this path: "file", "directory", or None for nothing."""
+        try:
+            with self._reaching("look at"):
+                return self.fs.info(self.path)["type"]
+        except ABSENT:
+            return None
+
+    @contextmanager
+    def _reaching(self, action: str) -> Iterator[None]:
+        """Each object store's client has errors of its own, for no credentials, no route and so on."""
+        try:
+            yield
+        except (*ABSENT, FileExistsError, MemoryError):
+            raise
+        except Exception as error:
+            raise StorageError(f"cannot {action} {self}: {first_line(error)}") from None
 
 
-def local_file(location: Location) -> Path:
-    if "://" in os.fspath(location):
-        raise ActcacheError("this writes a local file; give a path, not a URL")
-    return Path(location)
-
-
-def _place_first(draft: Path, target: Path) -> None:
+def _sync(path: Path) -> None:
+    if os.name == "nt":  # Windows flushes neither a folder nor a file that is open for reading.
+        return
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.link(draft, target)
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some network file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _place_first(partial: Path, target: Path) -> None:
+    try:
+        os.link(partial, target)
     except OSError:  # The target exists, or the file system has no hard links.
         if target.exists():
             raise FileExistsError(target) from None
-        draft.replace(target)
+        partial.replace(target)

@@ -8,6 +8,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from actcache.runtime.messages import presentable
 from actcache.runtime.ranks import Ranks, launched_rank
 
 SECONDS_BETWEEN_LOG_LINES = 30
@@ -18,7 +19,8 @@ console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
 def notify(message: str) -> None:
-    console.print(message, soft_wrap=True)
+    """Tell the user of a choice that was made for them, or of something that was left out."""
+    console.print(presentable(message), soft_wrap=True)
 
 
 @contextmanager
@@ -27,16 +29,21 @@ def progress(label: str, total: int | None, unit: str, ranks: Ranks | None = Non
 
     Only rank 0 shows anything. Given `ranks`, it shows their sum, and the block ends when all have finished.
     """
-    ranks, shown = ranks or Ranks(), not launched_rank()
-    add, total = ranks.counter(), None if total is None else sum(ranks.gather(total))
+    ranks = ranks or Ranks()
+    add = ranks.counter()
+    if total is not None:
+        total = sum(ranks.gather(total))
+    shown = not launched_rank()
+    live = shown and (console.is_terminal or console.is_jupyter)
     start = logged = time.monotonic()
     done = 0
 
     def status() -> str:
         rate = done / max(time.monotonic() - start, 1e-6)
         count = f"{done:,} {unit}" if total is None else f"{done:,}/{total:,} {unit}"
-        left = f", {timedelta(seconds=round((total - done) / rate))} left" if total and done else ""
-        return f"{count}, {rate:,.1f}/s{left}"
+        if not total or not 0 < done < total:
+            return f"{count}, {rate:,.1f}/s"
+        return f"{count}, {rate:,.1f}/s, {timedelta(seconds=round((total - done) / rate))} left"
 
     def advance(amount: int) -> None:
         nonlocal done, logged
@@ -47,7 +54,6 @@ def progress(label: str, total: int | None, unit: str, ranks: Ranks | None = Non
             logged = time.monotonic()
             notify(f"{label}: {status()}")
 
-    live = shown and (console.is_terminal or console.is_jupyter)
     columns = TextColumn(label, markup=False), BarColumn(), TextColumn("{task.fields[status]}")
     # Redirected, a result that is printed meanwhile would go to standard error.
     with Progress(*columns, console=console, transient=True, disable=not live, redirect_stdout=False) as bar:
@@ -55,5 +61,6 @@ def progress(label: str, total: int | None, unit: str, ranks: Ranks | None = Non
         yield advance
         ranks.gather(waiting=lambda: advance(0))
         advance(0)
-    if shown and total and time.monotonic() - start > SECONDS_WORTH_A_LINE:
-        notify(f"{label}: {status().removesuffix(', 0:00:00 left')}, in {time.monotonic() - start:.1f} s")
+    seconds = time.monotonic() - start
+    if shown and total and seconds > SECONDS_WORTH_A_LINE:
+        notify(f"{label}: {status()}, in {seconds:.1f} s")

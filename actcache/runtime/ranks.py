@@ -1,7 +1,8 @@
 """The processes of a torchrun launch. Outside one there is a single rank, and every call here is trivial.
 
-Ranks meet through the launch's key-value store and not through collectives, which would time out on a slow rank.
-One that waits does so for as long as the others show signs of life.
+Ranks meet through the launch's key-value store. torch.distributed's own gather and barrier have one fixed timeout,
+which is either too short for a rank that extracts for hours longer than the rest, or too long for one that has died.
+Here a rank waits for as long as the others show signs of life, and draws its progress bar meanwhile.
 """
 
 import itertools
@@ -20,7 +21,8 @@ from actcache.runtime.errors import ActcacheError, first_line
 
 Item = TypeVar("Item")
 POLL_SECONDS = 0.05
-BEAT_SECONDS, SILENT_SECONDS = 5, 600
+BEAT_SECONDS = 5
+SILENT_SECONDS = 600
 # Of a value, in one message: the store refuses more than 8 MiB.
 MESSAGE_BYTES = 1 << 22
 
@@ -40,7 +42,7 @@ class Ranks:
     """Every rank makes the same calls in the same order, so a count names each meeting."""
 
     @property
-    def leads(self) -> bool:
+    def is_first(self) -> bool:
         return self.rank == 0
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
@@ -50,7 +52,8 @@ class Ranks:
         """Every rank's value, through JSON, once all have come this far."""
         if self.size == 1:
             return [value]
-        name, text = next(self.names), json.dumps(value)
+        name = next(self.names)
+        text = json.dumps(value)
         pieces = [text[at : at + MESSAGE_BYTES] for at in range(0, len(text), MESSAGE_BYTES)]
         for number, piece in enumerate(pieces):
             self.store.set(f"{name}/{self.rank}/{number}", piece)
@@ -59,11 +62,13 @@ class Ranks:
 
     def counter(self) -> Callable[[int], int]:
         """A function that adds to a sum over all ranks, and returns it."""
-        name, total = f"sum/{next(self.names)}", [0]
+        name = f"sum/{next(self.names)}"
+        total = 0
 
         def add(amount: int) -> int:
-            total[0] = self.store.add(name, amount) if self.store else total[0] + amount
-            return total[0]
+            nonlocal total
+            total = self.store.add(name, amount) if self.store else total + amount
+            return total
 
         return add
 
@@ -86,21 +91,29 @@ class Ranks:
         )
         try:
             yield
-        finally:
-            distributed.destroy_process_group()
+        except BaseException:
+            # Destroying a group waits for its collectives, which the other ranks will never finish.
+            with suppress(RuntimeError):
+                distributed.distributed_c10d._abort_process_group()
+            raise
+        distributed.destroy_process_group()
 
     def _receive(self, key: str, rank: int, waiting: Callable[[], object]) -> Any:
-        beats, heard = 0, time.monotonic()
+        beats = 0
+        heard = time.monotonic()
         while not self.store.check([key]):
             if self.store.check(["failed"]):
                 raise ActcacheError(f"rank {self.store.get('failed').decode()} failed; finished work is kept")
-            if beats != (beats := self.store.add(f"beats/{rank}", 0)):
+            latest = self.store.add(f"beats/{rank}", 0)
+            if latest != beats:
+                beats = latest
                 heard = time.monotonic()
             if beats and time.monotonic() - heard > SILENT_SECONDS:
                 raise ActcacheError(f"rank {rank} has died; finished work is kept, and the same launch goes on from it")
             waiting()
             time.sleep(POLL_SECONDS)
-        return json.loads(b"".join(self.store.get(f"{key}/{number}") for number in range(int(self.store.get(key)))))
+        pieces = [self.store.get(f"{key}/{number}") for number in range(int(self.store.get(key)))]
+        return json.loads(b"".join(pieces))
 
 
 @contextmanager
@@ -111,7 +124,8 @@ def together(shared: bool = True) -> Iterator[Ranks]:
         return
     from torch import distributed
 
-    (store, rank, size), done = _launch(), threading.Event()
+    store, rank, size = _launch()
+    done = threading.Event()
     # torchrun keeps its store when it restarts its workers.
     store = distributed.PrefixStore(f"actcache/{os.environ['TORCHELASTIC_RESTART_COUNT']}/{next(_JOBS)}", store)
 
@@ -128,7 +142,7 @@ def together(shared: bool = True) -> Iterator[Ranks]:
         # The store lives on rank 0's node, so that rank leaves last.
         left = ranks.counter()
         left(1)
-        while ranks.leads and left(0) < size:
+        while ranks.is_first and left(0) < size:
             time.sleep(POLL_SECONDS)
     except distributed.DistError as error:
         raise ActcacheError(f"lost the other ranks ({first_line(error)}); finished work is kept") from None

@@ -1,7 +1,6 @@
 """A shuffled pass over one stage: chunks in random order, their rows mixed in a buffer of fixed size."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -10,26 +9,29 @@ from torch.utils.data import IterableDataset, get_worker_info
 from actcache.runtime.errors import require_positive
 from actcache.runtime.threads import map_ahead
 from actcache.store.chunks import STORED_AS
-from actcache.store.contents import ChunkRead
+from actcache.store.contents import ChunkRead, Contents
 from actcache.store.tensors import to_tensor
 
-if TYPE_CHECKING:
-    from actcache.store.cache import Cache
-
 BUFFER_BYTES = 1 << 27
-Batch = tuple[torch.Tensor, torch.Tensor]
+Rows = tuple[torch.Tensor, torch.Tensor]
+"""The numbers of some rows of a view, and their states."""
 
 
-class Batches(IterableDataset[Batch]):
+class Batches(IterableDataset[Rows]):
     """Every row once. The workers of a `DataLoader(batches, batch_size=None)` share the chunks out."""
 
-    def __init__(self, cache: "Cache", stage: int, size: int, seed: int) -> None:
+    def __init__(self, contents: Contents, rows: np.ndarray, stage: int, size: int, seed: int) -> None:
         require_positive(size=size)
-        self.cache, self.stage, self.size, self.seed = cache, stage, size, seed
-        self._dtype = np.dtype(STORED_AS[cache.header.dtype])
+        self.contents = contents
+        self.rows = rows
+        self.stage = stage
+        self.size = size
+        self.seed = seed
+        self._width = contents.header.model.width
+        self._dtype = np.dtype(STORED_AS[contents.header.dtype])
 
-    def __iter__(self) -> Iterator[Batch]:
-        spare: Batch | None = None
+    def __iter__(self) -> Iterator[Rows]:
+        spare: Rows | None = None
         for rows, states in map_ahead(self._fill, enumerate(self._buffers()), ahead=2):
             start = 0
             if spare:  # The last buffer's remainder opens this one's first batch.
@@ -39,28 +41,28 @@ class Batches(IterableDataset[Batch]):
                     continue
                 yield spare
             end = len(rows) - (len(rows) - start) % self.size
-            for at in range(start, end, self.size):
-                yield rows[at : at + self.size], states[at : at + self.size]
+            for first in range(start, end, self.size):
+                yield rows[first : first + self.size], states[first : first + self.size]
             spare = (rows[end:], states[end:]) if end < len(rows) else None
         if spare:
             yield spare
 
     def _buffers(self) -> Iterator[list[ChunkRead]]:
-        chunks = list(self.cache.contents.chunk_reads(self.cache.rows))
+        chunks = list(self.contents.chunk_reads(self.rows))
         order = np.random.default_rng(self.seed).permutation(len(chunks))
         if worker := get_worker_info():
             order = order[worker.id :: worker.num_workers]
-        total = sum(len(chunks[at].places) for at in order) * self.cache.header.model.width * self._dtype.itemsize
+        total = sum(len(chunks[index].places) for index in order) * self._width * self._dtype.itemsize
         for share in np.array_split(order, max(1, -(-total // BUFFER_BYTES))):
             if len(share):
-                yield [chunks[at] for at in share]
+                yield [chunks[index] for index in share]
 
-    def _fill(self, numbered: tuple[int, list[ChunkRead]]) -> Batch:
+    def _fill(self, numbered: tuple[int, list[ChunkRead]]) -> Rows:
         number, chunks = numbered
         counts = np.cumsum([len(chunk.places) for chunk in chunks])
         rows = np.empty(counts[-1], np.int64)
-        states = np.empty((len(rows), self.cache.header.model.width), self._dtype)
-        seats = np.random.default_rng([self.seed, number + 1]).permutation(len(rows))
-        for chunk, share in zip(chunks, np.split(seats, counts[:-1]), strict=True):
+        states = np.empty((len(rows), self._width), self._dtype)
+        slots = np.random.default_rng([self.seed, number + 1]).permutation(len(rows))
+        for chunk, share in zip(chunks, np.split(slots, counts[:-1]), strict=True):
             rows[share], states[share] = chunk.places, chunk.read(self.stage)
         return torch.from_numpy(rows), to_tensor(states)

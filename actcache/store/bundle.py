@@ -15,14 +15,17 @@ if TYPE_CHECKING:
 def read_readout(folder: Folder, expected: str) -> "Readout":
     from safetensors import SafetensorError
 
+    from actcache.runtime.devices import is_out_of_memory
     from actcache.store.readout import Readout
 
+    content = read_file(folder, READOUT_FILE)
     try:
-        readout = Readout.from_bytes(read_file(folder, READOUT_FILE))
+        readout = Readout.from_bytes(content)
         if readout.digest == expected and readout.matches_reference():
             return readout
-    except (SafetensorError, KeyError, TypeError, RuntimeError):
-        pass
+    except (SafetensorError, KeyError, TypeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
     raise damaged(folder, READOUT_FILE, "is damaged")
 
 

@@ -11,17 +11,20 @@ import pyarrow.compute as pc
 
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder, Location
+from actcache.runtime.options import checks_options, public_names
 from actcache.runtime.progress import notify
-from actcache.runtime.stages import choose_stages, format_stages
+from actcache.runtime.stages import StageSpec, choose_stage, choose_stages, format_stages
+from actcache.runtime.text.roles import TEXT_ROLES
 from actcache.runtime.threads import map_ahead
 from actcache.store.chunks import STORED_AS
 from actcache.store.contents import ChunkRead, Contents, parse_records
-from actcache.store.header import BYTES_PER_VALUE, FORMAT_VERSION, TEXT_ROLES
+from actcache.store.header import BYTES_PER_VALUE
 from actcache.store.parts import CHOICE_COLUMNS, THUMBNAILS
 from actcache.store.selection import matching_rows
 
 if TYPE_CHECKING:
     from jaxtyping import Float
+    from numpy.typing import ArrayLike
     from PIL.Image import Image
     from tokenizers import Tokenizer
     from torch import Tensor
@@ -30,16 +33,40 @@ if TYPE_CHECKING:
     from actcache.store.readout import Readout
 
 
+@checks_options
 def open(location: "Location | Cache") -> "Cache":
-    """Open the cache at a path or an fsspec URL."""
+    """Open a cache, which `actcache.extract` wrote.
+
+    Args:
+        location: A path or an fsspec URL.
+
+    Example:
+        >>> states = actcache.open("runs/cache").select(last=True).states(20)
+    """
     return location if isinstance(location, Cache) else Cache(Contents(Folder.at(location)))
 
 
 class Cache:
-    """Residual states, one row per stored token, in the order of the data file; or a view of some rows."""
+    """Residual states, one row per stored token, in the order of the data file; or a view of some rows.
+
+    `actcache.open`, `actcache.extract` and `model.capture` make one. `select` and `take` give views, whose states and
+    tables all follow the view's order.
+
+    Example:
+        >>> answers = actcache.open("runs/cache").select(last=True)
+        >>> answers.states(-1).shape, answers.examples["example_id"]
+    """
+
+    PUBLIC = (
+        *("stages", "final_stage", "states", "batches", "select", "take", "rows"),
+        *("tokens", "examples", "choices", "groups", "skipped", "causal", "readout", "tokenizer", "thumbnails", "info"),
+    )
+    __dir__ = public_names
 
     def __init__(self, contents: Contents, rows: np.ndarray | None = None) -> None:
-        self.contents, self.header, self.folder = contents, contents.header, contents.folder
+        self.contents = contents
+        self.header = contents.header
+        self.folder = contents.folder
         self._view = rows
 
     def __len__(self) -> int:
@@ -56,10 +83,12 @@ class Cache:
 
     @property
     def stages(self) -> list[int]:
+        """Those that are stored. Stage `s` is the residual state entering layer `s`."""
         return list(self.header.stages)
 
     @property
     def final_stage(self) -> int:
+        """The input of the final norm, whose number is that of the model's layers. It is also stage -1."""
         return self.header.model.layers
 
     @cached_property
@@ -69,33 +98,25 @@ class Cache:
 
     @cached_property
     def examples(self) -> pa.Table:
-        """A row per example that has a state here: example_id, group and the dataset's own columns."""
-        return self.contents.columns.take(self._examples)
+        """A row per example that has a state here: example_id, group and the dataset's own columns.
+
+        They come in the order of their first states. So in a view of one state an example, the rows are the states'.
+        """
+        return self.contents.columns.take(self.example_numbers)
 
     @property
     def choices(self) -> pa.Table:
         """Beside `examples`: the correct index and the labels' token ids, null unless it is multiple-choice."""
-        return self.contents.examples.select(["example_id", *CHOICE_COLUMNS]).take(self._examples)
-
-    def records(self) -> Iterator[dict[str, Any]]:
-        """For each row, its example's own columns."""
-        return parse_records(self.contents.examples["columns"].take(self.contents.example_of_row[self.rows]))
-
-    @property
-    def holds_passages(self) -> bool:
-        return bool(self.header.settings.get("passages"))
+        return self.contents.examples.select(["example_id", *CHOICE_COLUMNS]).take(self.example_numbers)
 
     @property
     def groups(self) -> list[str]:
-        return pc.unique(self.contents.examples["group"].take(self._examples)).to_pylist()
-
-    @property
-    def example_groups(self) -> list[str]:
-        return self.contents.examples["group"].take(self._examples).to_pylist()
+        """The distinct groups of the examples here."""
+        return pc.unique(self.contents.examples["group"].take(self.example_numbers)).to_pylist()
 
     @property
     def skipped(self) -> list[str]:
-        """Each record that `--skip-bad` left out, with its place and cause."""
+        """Each record that `skip_bad` left out, with its place and cause."""
         return self.contents.manifest.records["error"].drop_null().to_pylist()
 
     @property
@@ -111,35 +132,51 @@ class Cache:
 
     @property
     def tokenizer(self) -> "Tokenizer":
+        """The model's, as a `tokenizers.Tokenizer`."""
         return self.contents.tokenizer
 
+    @checks_options
     def states(self, stage: int) -> "Float[Tensor, 'tokens d']":
-        """All of this view's states at a stage, in the dtype that the model computed them in."""
+        """All of this view's states at a stage, in the dtype that the model computed them in.
+
+        Args:
+            stage: One of `stages`. A negative one counts back from the final stage, which is -1.
+
+        Example:
+            >>> logits = cache.readout(cache.select(last=True).states(-1))
+        """
         from actcache.store.tensors import to_tensor
 
         out = np.empty((len(self), self.header.model.width), STORED_AS[self.header.dtype])
         return to_tensor(self.read_into(out, stage))
 
-    def read_into(self, out: np.ndarray, stage: int) -> np.ndarray:
-        """Fill an array, which may be memory-mapped, with the states in their stored encoding."""
-        self.require_stage(stage)
-
-        def fetch(chunk: ChunkRead) -> None:
-            out[chunk.places] = chunk.read(stage)
-
-        for _ in map_ahead(fetch, self.contents.chunk_reads(self.rows), self.folder.readers):
-            pass
-        return out
-
+    @checks_options
     def batches(self, stage: int, size: int = 4096, seed: int = 0) -> "Batches":
-        """One shuffled pass as `(rows, states)` pairs, in bounded memory. `rows` index `self.tokens`."""
+        """One shuffled pass as `(rows, states)` pairs, in bounded memory. `rows` index `self.tokens`.
+
+        Args:
+            stage: One of `stages`.
+            size: The rows of a batch. The last batch may have fewer.
+            seed: Decides the order, with the cache's layout. Change it for each epoch.
+
+        Example:
+            >>> for rows, states in cache.batches(20, size=1024):
+            ...     print(states.shape)
+        """
         from actcache.store.batches import Batches
 
-        self.require_stage(stage)
-        return Batches(self, stage, size, seed)
+        return Batches(self.contents, self.rows, self.choose_stage(stage), size, seed)
 
     def select(self, **where: Any) -> "Cache":
-        """The rows whose example or token columns have the given value, or one of a list of values."""
+        """A view of the rows that meet every condition, in this view's order.
+
+        Args:
+            **where: For a column of `tokens` or of `examples`, its value or a list of values. A value that occurs
+                nowhere in the cache is an error.
+
+        Example:
+            >>> cache.select(role=["user", "assistant"], label_scheme="letters")
+        """
         keep = np.ones(len(self), bool)
         for name, wanted in where.items():
             keep &= matching_rows(self.contents, name, wanted)[self.rows]
@@ -148,50 +185,51 @@ class Cache:
             raise ActcacheError(f"no row of {self.folder} has {asked}")
         return self.take(keep)
 
-    def take(self, rows: np.ndarray | slice) -> "Cache":
-        """A view of some of this view's rows, chosen as in NumPy."""
-        return Cache(self.contents, self.rows[rows])
+    @checks_options
+    def take(self, rows: "ArrayLike | slice") -> "Cache":
+        """A view of some of this view's rows.
 
-    def blocks(self, size: int) -> list[np.ndarray]:
-        """This view's rows, for `take`, in blocks of at most `size` that each touch few chunks."""
-        order = np.concatenate([self.rows[:0], *(chunk.places for chunk in self.contents.chunk_reads(self.rows))])
-        return [order[start : start + size] for start in range(0, len(order), size)]
+        Args:
+            rows: As in NumPy: numbers, in any order and with repeats; a mask; or a slice.
 
-    def in_groups(self, groups: list[str]) -> np.ndarray:
-        """For each row, whether its example is in one of the groups."""
-        inside = pc.is_in(self.contents.examples["group"], pa.array(groups, pa.string())).to_numpy()
-        return inside[self.contents.example_of_row[self.rows]]
+        Example:
+            >>> cache.select(last=True).take([20, 3]).examples
+        """
+        chosen: Any = rows if isinstance(rows, slice) else np.atleast_1d(np.asarray(rows))
+        if not isinstance(chosen, slice) and not chosen.size:
+            chosen = slice(0)
+        return Cache(self.contents, self.rows[chosen])
 
-    @property
-    def subjects(self) -> list[list[str]]:
-        """For each example, digests of its images, or else of its whole text."""
-        return self.contents.examples["subjects"].take(self._examples).to_pylist()
-
-    @property
-    def distinct_subjects(self) -> list[str]:
-        return pc.unique(pc.list_flatten(self.contents.examples["subjects"].take(self._examples))).to_pylist()
-
-    def about(self, subjects: list[str]) -> np.ndarray:
-        """For each row, whether its example has one of the subjects."""
-        column = self.contents.examples["subjects"].combine_chunks()
-        owners = pc.list_parent_indices(column).filter(pc.is_in(column.flatten(), pa.array(subjects, pa.string())))
-        return np.isin(self.contents.example_of_row[self.rows], owners.to_numpy())
-
+    @checks_options
     def thumbnails(self, example_id: str) -> "list[Image]":
+        """Small copies of an example's images.
+
+        Args:
+            example_id: One of `examples["example_id"]`.
+
+        Example:
+            >>> cache.thumbnails("0")[0].save("first.png")
+        """
         from PIL import Image
 
-        first = self.select(example_id=example_id).rows[:1]
-        names = self.contents.examples["images"][self.contents.example_of_row[first[0]]].as_py()
+        view = self.select(example_id=example_id).take(0)
+        names = self.contents.examples["images"][view.example_numbers[0]].as_py()
         if not names:
             return []
-        table = next(self.contents.chunk_reads(first)).part.table(THUMBNAILS).to_pydict()
-        return [Image.open(io.BytesIO(table["jpeg"][table["image"].index(name)])) for name in names]
+        table = next(self.contents.chunk_reads(view.rows)).part.table(THUMBNAILS).to_pydict()
+        jpegs = dict(zip(table["image"], table["jpeg"], strict=True))
+        return [Image.open(io.BytesIO(jpegs[name])) for name in names]
 
     def info(self) -> dict[str, Any]:
+        """The model, the settings and the sizes, as `actcache info --json` prints them.
+
+        Example:
+            >>> cache.info()["settings"]["prefill"]
+        """
         header = self.header
         roles = pc.value_counts(self._attention["role"]).to_pylist()
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": header.version,
             "model": header.model.name,
             "revision": header.model.revision,
             "weights": header.model.weights,
@@ -199,7 +237,7 @@ class Cache:
             "stages": self.stages,
             "dtype": header.dtype,
             "causal": self.causal,
-            "examples": len(self._examples),
+            "examples": len(self.example_numbers),
             "groups": len(self.groups),
             "tokens": len(self),
             "roles": {role["values"]: role["counts"] for role in roles},
@@ -208,11 +246,69 @@ class Cache:
             "missing": self.contents.missing,
             "skipped": self.skipped,
             "settings": header.settings,
+            "prefill_found": header.prefill_found,
             "libraries": header.libraries,
         }
 
-    def require_stage(self, stage: int) -> None:
-        choose_stages([stage], self.stages, str(self.folder))
+    # The rest is for actcache's own fits and evaluations.
+
+    @property
+    def holds_passages(self) -> bool:
+        return bool(self.header.settings.get("passages"))
+
+    @property
+    def example_of_row(self) -> np.ndarray:
+        """For each row, its example's number in the whole cache."""
+        return self.contents.example_of_row[self.rows]
+
+    @cached_property
+    def example_numbers(self) -> np.ndarray:
+        """In the order of their first rows here. An example comes again each time that one of its rows is repeated."""
+        examples = self.example_of_row
+        if (np.diff(self.rows) > 0).all():
+            return examples[np.diff(examples, prepend=-1) > 0]
+        order = np.argsort(self.rows, kind="stable")
+        ranked = self.rows[order]
+        repeats = np.empty(len(self), np.int64)
+        repeats[order] = np.arange(len(self)) - np.searchsorted(ranked, ranked)
+        _, firsts = np.unique(repeats * len(self.contents.examples) + examples, return_index=True)
+        return examples[np.sort(firsts)]
+
+    @property
+    def prefixes(self) -> np.ndarray:
+        """For each row, a digest of all that decides its state."""
+        return self.contents.prefixes[self.rows]
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """For each row, its example's own columns."""
+        return parse_records(self.contents.examples["columns"].take(self.example_of_row))
+
+    def in_groups(self, groups: list[str]) -> np.ndarray:
+        """For each row, whether its example is in one of the groups."""
+        inside = pc.is_in(self.contents.examples["group"], pa.array(groups, pa.string())).to_numpy()
+        return inside[self.example_of_row]
+
+    def read_into(self, out: np.ndarray, stage: int) -> np.ndarray:
+        """Fill an array, which may be memory-mapped, with the states in their stored encoding."""
+        stage = self.choose_stage(stage)
+
+        def fetch(chunk: ChunkRead) -> None:
+            out[chunk.places] = chunk.read(stage)
+
+        for _ in map_ahead(fetch, self.contents.chunk_reads(self.rows), self.folder.readers):
+            pass
+        return out
+
+    def blocks(self, size: int) -> list[np.ndarray]:
+        """This view's rows, for `take`, in blocks of at most `size` that each touch few chunks."""
+        order = np.concatenate([self.rows[:0], *(chunk.places for chunk in self.contents.chunk_reads(self.rows))])
+        return [order[start : start + size] for start in range(0, len(order), size)]
+
+    def choose_stage(self, stage: int) -> int:
+        return choose_stage(stage, self.stages, str(self.folder), self.final_stage)
+
+    def choose_stages(self, stages: StageSpec) -> list[int]:
+        return choose_stages(stages, self.stages, str(self.folder), self.final_stage)
 
     def mention_if_unfinished(self) -> None:
         if missing := self.contents.missing:
@@ -222,7 +318,3 @@ class Cache:
     @cached_property
     def _attention(self) -> pa.Table:
         return self.contents.token_columns("role", "causal").take(self.rows)
-
-    @cached_property
-    def _examples(self) -> np.ndarray:
-        return np.flatnonzero(np.bincount(self.contents.example_of_row[self.rows]))

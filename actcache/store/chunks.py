@@ -5,15 +5,16 @@ on cores that the model needs. The imports are late because `info` touches no ch
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 # Zarr has no bfloat16, so its bits are stored as integers.
-STORED_AS = {"bfloat16": "<u2", "float32": "<f4"}
-NAN = {"bfloat16": 0x7FC0, "float32": math.nan}
+STORED_AS = {"bfloat16": "<u2", "float16": "<f2", "float32": "<f4"}
+NAN = {"bfloat16": 0x7FC0, "float16": math.nan, "float32": math.nan}
+CHECKSUM_BYTES = 4
 BLOSC: dict[str, Any] = {"cname": "zstd", "clevel": 1}
 
 
@@ -36,25 +37,34 @@ def array_metadata(shape: tuple[int, int, int], chunk_rows: int, dtype: str, com
     return store["zarr.json"].to_bytes()
 
 
-def assemble(pieces: list[np.ndarray], shape: tuple[int, int], dtype: str) -> Iterator[np.ndarray]:
-    """The pieces' rows as whole chunks, the last padded with zeros."""
-    padding = np.zeros((-sum(map(len, pieces)) % shape[0], shape[1]), STORED_AS[dtype])
-    # NumPy would cast floats to the integers of the bfloat16 encoding by value.
-    return iter(np.concatenate([*pieces, padding], dtype=padding.dtype, casting="no").reshape(-1, *shape))
+class Chunk:
+    """A buffer for one chunk and its checksum. It serves a stage's chunks in turn, since fresh memory is slow."""
 
+    def __init__(self, shape: tuple[int, int], dtype: str) -> None:
+        size = math.prod(shape) * np.dtype(STORED_AS[dtype]).itemsize
+        self._bytes = np.empty(size + CHECKSUM_BYTES, np.uint8)
+        self._values = self._bytes[:size].view(STORED_AS[dtype]).reshape(shape)
 
-def finite(values: np.ndarray) -> bool:
-    """Read as integers, the infinities and NaNs are the largest values of each sign."""
-    size = values.itemsize
-    shift = 8 * (size - 2)
-    return bool(values.view(f"<i{size}").max() < 0x7F80 << shift and values.view(f"<u{size}").max() < 0xFF80 << shift)
+    def fill(self, pieces: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
+        """Take some rows of each array, in order, and pad the rest with zeros."""
+        filled = 0
+        for values, rows in pieces:
+            if values.dtype != self._values.dtype:  # NumPy would cast floats to bfloat16's integers by value.
+                raise TypeError(f"a chunk of {self._values.dtype} cannot take {values.dtype}")
+            # Under the default mode, NumPy goes through a buffer of its own.
+            np.take(values, rows, axis=0, out=self._values[filled : filled + len(rows)], mode="clip")
+            filled += len(rows)
+        self._values[filled:] = 0
 
+    def encoded(self, compress: bool) -> memoryview:
+        import numcodecs
 
-def encode(chunk: np.ndarray, compress: bool) -> memoryview:
-    import numcodecs
-
-    values = numcodecs.Blosc(**BLOSC).encode(chunk) if compress else chunk
-    return memoryview(numcodecs.CRC32C(location="end").encode(values))
+        codec = numcodecs.CRC32C(location="end")
+        if compress:
+            return memoryview(codec.encode(numcodecs.Blosc(**BLOSC).encode(self._values)))
+        checksum = codec.checksum(self._bytes[:-CHECKSUM_BYTES])
+        self._bytes[-CHECKSUM_BYTES:].view("<u4")[0] = checksum
+        return self._bytes.data
 
 
 def decode(content: bytes, shape: tuple[int, int], dtype: str, compressed: bool) -> np.ndarray:

@@ -38,9 +38,9 @@ class ChunkRead(NamedTuple):
     """Where each stands in the request."""
 
     def read(self, stage: int) -> np.ndarray:
-        chunk, first, count = self.part.chunk(stage, self.number), self.offsets[0], len(self.offsets)
+        chunk = self.part.chunk(stage, self.number)
         consecutive = (np.diff(self.offsets) == 1).all()
-        return chunk[first : first + count] if consecutive else chunk[self.offsets]
+        return chunk[self.offsets[0] : self.offsets[-1] + 1] if consecutive else chunk[self.offsets]
 
 
 class Contents:
@@ -57,10 +57,11 @@ class Contents:
             raise damaged(folder, PARTS, f"has lost {self.missing:,} of its {len(expected):,} examples")
         self.examples = stored.take(found)
         sizes = stored["rows"].to_numpy()
-        counts = sizes[found]
-        shifts = (np.cumsum(sizes) - sizes)[found] - (np.cumsum(counts) - counts)
-        self.rows = int(counts.sum())
-        self._counts, self._shifts = counts, shifts
+        self._counts = sizes[found]
+        self.rows = int(self._counts.sum())
+        stored_starts = (np.cumsum(sizes) - sizes)[found]
+        self._shifts = stored_starts - (np.cumsum(self._counts) - self._counts)
+        """For each example, how far its rows are from their place in the data's order."""
 
     @cached_property
     def readout(self) -> "Readout":
@@ -82,6 +83,11 @@ class Contents:
     def tokens(self) -> pa.Table:
         return self._concatenate(TOKENS, TOKEN_SCHEMA).take(self._stored_row)
 
+    @cached_property
+    def prefixes(self) -> np.ndarray:
+        stored = map_ahead(Part.prefixes, self.parts, REQUESTS * self.folder.is_remote)
+        return np.concatenate([np.empty(0, np.uint64), *stored])[self._stored_row]
+
     def token_columns(self, *names: str) -> pa.Table:
         """Some columns of `tokens`, without reading the others."""
         if "tokens" in vars(self):
@@ -92,11 +98,11 @@ class Contents:
     def columns(self) -> pa.Table:
         """Each example's id and group, then the dataset's own columns."""
         values: dict[str, list[Any]] = {}
-        for at, record in enumerate(parse_records(self.examples["columns"])):
+        for number, record in enumerate(parse_records(self.examples["columns"])):
             for name, value in record.items():
                 if name not in values:
                     values[name] = [None] * len(self.examples)
-                values[name][at] = value
+                values[name][number] = value
         fixed = {name: self.examples[name] for name in ("example_id", "group")}
         return pa.table(fixed | {name: _typed(column) for name, column in values.items()})
 
@@ -121,7 +127,7 @@ class Contents:
 
 def parse_records(texts: pa.ChunkedArray) -> Iterator[dict[str, Any]]:
     """Many records to a call of the parser, which has a fixed cost."""
-    blocks = (texts.slice(at, RECORDS_AT_ONCE).to_pylist() for at in range(0, len(texts), RECORDS_AT_ONCE))
+    blocks = (texts.slice(start, RECORDS_AT_ONCE).to_pylist() for start in range(0, len(texts), RECORDS_AT_ONCE))
     return chain.from_iterable(json.loads(f"[{','.join(block)}]") for block in blocks)
 
 

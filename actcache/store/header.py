@@ -2,42 +2,24 @@
 
 import json
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from actcache.runtime.drafts import finish_publishing
 from actcache.runtime.errors import ActcacheError, DamageError, first_line
-from actcache.runtime.folders import MARKERS, Folder
+from actcache.runtime.folders import Folder
 from actcache.runtime.hashes import digest_json
+from actcache.runtime.identity import ModelIdentity
+from actcache.runtime.outputs import MARKERS
+from actcache.runtime.records import seal, unseal
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 GROUP_FILE = MARKERS["cache"]
 READOUT_FILE = "readout.safetensors"
 TOKENIZER_FILE = "tokenizer.json"
-BYTES_PER_VALUE = {"bfloat16": 2, "float32": 4}
-MOST_LAYERS, MOST_WIDTH = 1024, 1 << 16
-ROLES = ("image", "delimiter", "template", "user", "assistant")
-TEXT_ROLES = ROLES[2:]
-
-
-@dataclass(frozen=True)
-class ModelIdentity:
-    name: str
-    revision: str | None
-    weights: str
-    """A digest of the weights, which is what makes two models the same."""
-    layers: int
-    width: int
-
-    def __post_init__(self) -> None:
-        if not (within(self.layers, MOST_LAYERS) and within(self.width, MOST_WIDTH)):
-            limits = f"{MOST_LAYERS:,} and {MOST_WIDTH:,}"
-            raise DamageError(
-                f"a model has {self.layers!r:.20} layers of width {self.width!r:.20}; the limits are {limits}"
-            )
-
-    def __str__(self) -> str:
-        return f"{self.name} (weights {self.weights[:8]})"
+BYTES_PER_VALUE = {"bfloat16": 2, "float16": 2, "float32": 4}
+HEADER_REMEDY = "restore it from a copy, or extract again with --overwrite"
 
 
 @dataclass(frozen=True)
@@ -51,69 +33,72 @@ class Header:
     tokenizer: str
     """The digests of the two bundled files' contents."""
     libraries: dict[str, str]
+    prefill_found: bool = False
+    """Whether the prefill is the model's own lead-in, which only multiple-choice records get."""
+    version: int = FORMAT_VERSION
+    """A cache keeps its format version when it is appended to or copied."""
 
     @property
     def recipe(self) -> dict[str, Any]:
-        """All that two runs must share to write into one cache, each under the name that an error gives it."""
-        fixed = {"model": self.model.weights, "stages": self.stages, "dtype": self.dtype}
-        return fixed | {"tokenizer": self.tokenizer} | self.settings
+        """All but the model that two runs must share to write into one cache, under the names that errors use."""
+        return {"stages": self.stages, "dtype": self.dtype, "tokenizer": self.tokenizer} | self.settings
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest_json(self.recipe)
+        return digest_json({"model": self.model.weights} | self.recipe)
 
-    def require(self, recipe: dict[str, Any], folder: Folder) -> None:
+    def require_recipe(self, recipe: dict[str, Any], folder: Folder) -> None:
         """Refuse a run whose recipe, or the part of it that is known so far, is not this cache's."""
         for name, value in json.loads(json.dumps(recipe)).items():
-            if value != (stored := self.recipe.get(name)):
-                old, new = (f"{item!r:.60}" for item in (self.model.name if name == "model" else stored, value))
-                detail = f"{old} with other weights" if name == "model" else f"{old} there, {new} here"
-                raise ActcacheError(
-                    f"{folder} was made with another {name} ({detail}); choose another cache or pass --overwrite"
-                )
+            stored = self.recipe.get(name)
+            if value != stored:
+                raise _differs(folder, name, f"{stored!r:.60} there, {value!r:.60} here")
+
+    def require_same(self, other: "Header", folder: Folder) -> None:
+        self.require_recipe(other.recipe, folder)
+        if not self.model.matches(other.model):
+            raise _differs(folder, "model", f"{self.model.name!r:.60} with other weights")
 
     def create(self, folder: Folder) -> None:
         """Write the header unless a concurrent run got there first, and then agree with what is there."""
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "version"}
+        fields["model"] = self.model.to_json()
+        if self.version == 1:
+            del fields["prefill_found"], fields["model"]["unordered_weights"]
         try:
-            write_group(folder, asdict(self), replace=False)
+            write_group(folder, fields, self.version, replace=False)
         except FileExistsError:
-            Header.read(folder).require(self.recipe, folder)
+            Header.read(folder).require_same(self, folder)
 
     @classmethod
     def read(cls, folder: Folder) -> "Header":
+        finish_publishing(folder, GROUP_FILE)
         if not folder.has(GROUP_FILE):
             raise ActcacheError(f"{folder} is not a cache: it has no {GROUP_FILE}; make one with `actcache extract`")
-        fields = read_group(folder)
+        try:
+            fields, version = read_group(folder)
+        except DamageError as error:
+            raise DamageError(error.cause, HEADER_REMEDY) from None
         with suppress(TypeError, KeyError):
-            header = cls(ModelIdentity(**fields.pop("model")), **fields)
+            header = cls(ModelIdentity(**fields.pop("model")), **fields, version=version)
             stages = sorted(set(header.stages) & set(range(header.model.layers + 1)))
             if stages and header.stages == stages and header.dtype in BYTES_PER_VALUE:
                 return header
         raise DamageError(f"{folder}/{GROUP_FILE} declares a model, stages or a dtype that no cache can have")
 
 
-def within(size: object, most: int) -> bool:
-    return type(size) is int and 0 < size <= most
-
-
-def write_group(folder: Folder, fields: dict[str, Any], *, replace: bool = True) -> None:
-    """Make the folder a Zarr group whose attributes hold the fields, with a format version and a checksum."""
-    attributes = {"format_version": FORMAT_VERSION, "checksum": digest_json(fields), **fields}
-    group = {"zarr_format": 3, "node_type": "group", "attributes": {"actcache": attributes}}
+def write_group(folder: Folder, fields: dict[str, Any], version: int, *, replace: bool = True) -> None:
+    """Make the folder a Zarr group whose attributes hold the fields as a checksummed record."""
+    group = {"zarr_format": 3, "node_type": "group", "attributes": {"actcache": seal(fields, version)}}
     folder.write_json(GROUP_FILE, group, replace=replace)
 
 
-def read_group(folder: Folder) -> dict[str, Any]:
+def read_group(folder: Folder) -> tuple[dict[str, Any], int]:
+    """The group's fields, and its format version."""
     try:
-        fields = dict(folder.read_json(GROUP_FILE)["attributes"]["actcache"])
-        version, checksum = fields.pop("format_version"), fields.pop("checksum")
+        return unseal(folder.read_json(GROUP_FILE)["attributes"]["actcache"], FORMAT_VERSION, folder)
     except (ValueError, KeyError, TypeError) as error:
         raise DamageError(f"{folder}/{GROUP_FILE} is damaged or not actcache's: {first_line(error)}") from None
-    if version != FORMAT_VERSION:
-        raise ActcacheError(f"{folder} has format version {version}, not {FORMAT_VERSION}; upgrade actcache")
-    if checksum != digest_json(fields):
-        raise DamageError(f"{folder}/{GROUP_FILE} is damaged: its checksum does not match")
-    return fields
 
 
 def damaged(folder: Folder, name: str, cause: str) -> DamageError:
@@ -126,3 +111,7 @@ def read_file(folder: Folder, name: str) -> bytes:
         return folder.read(name)
     except FileNotFoundError:
         raise damaged(folder, name, "is missing") from None
+
+
+def _differs(folder: Folder, name: str, detail: str) -> ActcacheError:
+    return ActcacheError(f"{folder} was made with another {name} ({detail}); choose another cache or pass --overwrite")

@@ -40,6 +40,8 @@ class Manifest(NamedTuple):
             manifest = cls(table.replace_schema_metadata(), table.schema.metadata[b"finished"] == b"true")
             if manifest._metadata() == table.schema.metadata:
                 return manifest
+        except MemoryError:
+            raise
         except (pa.ArrowException, OSError, KeyError, TypeError, ValueError):
             pass
         raise damaged(folder, MANIFEST_FILE, "is damaged")
@@ -47,9 +49,15 @@ class Manifest(NamedTuple):
     def write(self, folder: Folder) -> None:
         folder.write(MANIFEST_FILE, to_parquet(self.records.replace_schema_metadata(self._metadata())))
 
-    def _metadata(self) -> dict[bytes, bytes]:
-        # A hash of the values, since the file cannot hold its own and writers' bytes differ by version.
-        blocks = (self.records.slice(at, ROWS_AT_ONCE) for at in range(0, len(self.records), ROWS_AT_ONCE))
+    def lists_same(self, other: "Manifest") -> bool:
+        return self.records["digest"].equals(other.records["digest"])
+
+    @property
+    def checksum(self) -> str:
+        """A hash of the values, since the file cannot hold its own and writers' bytes differ by version."""
+        blocks = (self.records.slice(start, ROWS_AT_ONCE) for start in range(0, len(self.records), ROWS_AT_ONCE))
         texts = ("\0".join(block[name].fill_null("").to_pylist()) for block in blocks for name in SCHEMA.names)
-        checksum = digest(*(digest(text.encode()).encode() for text in texts))
-        return {b"finished": b"true" if self.finished else b"false", b"checksum": checksum.encode()}
+        return digest(*(digest(text.encode()).encode() for text in texts))
+
+    def _metadata(self) -> dict[bytes, bytes]:
+        return {b"finished": b"true" if self.finished else b"false", b"checksum": self.checksum.encode()}

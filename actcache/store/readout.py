@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from actcache.runtime.hashes import digest
-from actcache.runtime.products import multiply
+from actcache.runtime.products import full_precision, multiply
 
 # Of the logits' size. The model rounds its own at every step; this readout computes in float32.
-TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 2e-2}
 
 
 class Reference(NamedTuple):
@@ -43,6 +43,7 @@ class Readout:
     """0 for none."""
     reference: Reference
 
+    @full_precision()
     def __call__(self, h: Float[Tensor, "... d"]) -> Float[Tensor, "... vocabulary"]:
         """Logits in float32, on the device of `h`."""
         weight, bias, gain, shift = self._parameters(h.device)
@@ -78,8 +79,10 @@ class Readout:
     def from_bytes(cls, content: bytes) -> "Readout":
         tensors = safetensors.torch.load(content)
         reference = Reference(*(tensors.pop(f"reference.{name}") for name in Reference._fields))
-        centred, eps, softcap = (tensors.pop(name).item() for name in ("centred", "eps", "softcap"))
-        return cls(**tensors, centred=bool(centred), eps=eps, softcap=softcap, reference=reference)
+        centred = bool(tensors.pop("centred").item())
+        eps = tensors.pop("eps").item()
+        softcap = tensors.pop("softcap").item()
+        return cls(**tensors, centred=centred, eps=eps, softcap=softcap, reference=reference)
 
     def _cap(self, logits: Tensor) -> Tensor:
         return self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits

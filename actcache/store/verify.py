@@ -1,12 +1,15 @@
-"""Read every byte of a cache against its checksums, and drop what is damaged so that extract refills it."""
+"""Read every byte of a cache against its checksums, and set what is damaged aside so that extract refills it."""
 
+import time
+import uuid
 from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
 
 from actcache.runtime.errors import DamageError
 from actcache.runtime.folders import Folder, Location
-from actcache.runtime.progress import progress
+from actcache.runtime.options import checks_options
+from actcache.runtime.progress import notify, progress
 from actcache.runtime.threads import map_ahead
 from actcache.store.bundle import read_readout, read_tokenizer
 from actcache.store.contents import Contents
@@ -14,18 +17,35 @@ from actcache.store.header import GROUP_FILE, READOUT_FILE, TOKENIZER_FILE, Head
 from actcache.store.manifest import MANIFEST_FILE, Manifest
 from actcache.store.parts import PARTS, Part, part_folders
 
+SET_ASIDE = "set-aside"
+
 
 class Verdict(NamedTuple):
     parts: int
     problems: list[str]
-    """One line for each damaged file or part. With `repair`, these have been dropped."""
+    """One line for each damaged file or part. With `repair`, these have been set aside."""
     missing: int | None
     """How many examples extract has yet to store; None if damage hides the answer."""
 
 
+@checks_options
 def verify(location: Location, *, repair: bool = False) -> Verdict:
-    """Check a cache. `repair` also clears interrupted writes, so run it while nothing is extracting."""
+    """Check every byte of a cache. A failure to read a file is an error, and is never taken for damage.
+
+    Args:
+        location: The cache's path or URL.
+        repair: Move damaged files and interrupted writes into the cache's folder `set-aside`, so that the same
+            extraction refills them. Nothing is deleted. Repair only while nothing is extracting.
+
+    Returns:
+        The number of `parts`, a line for each of the `problems`, and how many examples are `missing`.
+
+    Example:
+        >>> actcache.verify("runs/cache").problems
+    """
     folder = Folder.at(location)
+    if repair:
+        folder.require_writable()
     header = Header.read(folder)
     parts = {f"{PARTS}/{part.name}": part for part in part_folders(folder)}
     committed = {name: part for name, part in parts.items() if part.has(GROUP_FILE)}
@@ -49,12 +69,16 @@ def verify(location: Location, *, repair: bool = False) -> Verdict:
     if repair:
         if found and MANIFEST_FILE not in problems:
             Manifest.read(folder)._replace(finished=False).write(folder)
-        for name in [*problems, *parts.keys() - committed.keys()]:
-            if name in committed:  # Uncommit first, so that an interrupted repair leaves no half part.
-                committed[name].remove(GROUP_FILE)
-            folder.remove(name)
+        _set_aside(folder, [*problems, *sorted(parts.keys() - committed.keys())])
     readable = not found or (repair and MANIFEST_FILE not in problems)
     return Verdict(len(committed), found, opened().missing if readable else None)
+
+
+def _set_aside(folder: Folder, names: list[str]) -> None:
+    target = folder / SET_ASIDE / f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:4]}"
+    for name in filter(folder.has, names):
+        folder.move(name, target)
+        notify(f"set {name} aside, in {target}")
 
 
 def _read_part(folder: Folder, header: Header) -> None:

@@ -1,1 +1,1 @@
-"""The live model: load it, encode prompts, share their prefixes, trace, extract."""
+"""The live model: load it, encode prompts, pack them into one batch, and trace that."""

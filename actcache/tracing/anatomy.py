@@ -1,20 +1,16 @@
-"""Find a model's decoder, layers and readout by structure, and prove them against its own logits.
+"""Find a model's parts by structure: its decoder, layers and final norm, and what each layer adds to the residual."""
 
-Configs mislead: Gemma 3 ignores its softcap and PaliGemma2 applies it. So the config only suggests candidates,
-and the one that reproduces the logits wins. A model that none reproduces is refused.
-"""
-
-from itertools import product
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from actcache.runtime.errors import ActcacheError
-from actcache.runtime.hashes import digest
-from actcache.store.readout import Readout, Reference
 
-REFERENCE_TOKENS = 512
+# In each list, the first name that a layer has. Gemma normalises an update before adding it.
+ATTENTION = ("self_attn", "attn", "attention", "self_attention")
+MLP = ("mlp", "feed_forward")
+SANDWICH_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
+OUTPUT_PROJECTION = ("o_proj", "c_proj", "dense", "out_proj")
 
 
 class Anatomy(NamedTuple):
@@ -35,49 +31,35 @@ def find_anatomy(module: Any, layers: int) -> Anatomy:
     return Anatomy(paths[decoder], paths[stacks[0]], paths[norms[-1]])
 
 
-def prove_readout(module: Any, norm: Any, states: Tensor, logits: Tensor) -> Readout:
-    """The readout that turns `states`, the final norm's input, into the model's own `logits`."""
-    head, config, width = module.get_output_embeddings(), module.config.get_text_config(), states.shape[-1]
-    if not isinstance(head, nn.Linear) or head.in_features != width:
-        raise unsupported(module, "its head is not one linear map from the final state")
-    # The likeliest tokens show a softcap best; the evenly spaced ones stand for the rest.
-    spaced = torch.linspace(0, logits.shape[1] - 1, REFERENCE_TOKENS).long()
-    tokens = torch.cat([spaced, logits.topk(8).indices.flatten().cpu()]).unique()
-    reference = Reference(states.cpu().clone(), tokens, logits.cpu()[:, tokens].float())
-    weight, bias = head.weight.detach().cpu(), _vector(head, "bias", head.out_features, 0.0)
-    gain, shift = _vector(norm, "weight", width, 1.0), _vector(norm, "bias", width, 0.0)
-    eps = getattr(norm, "eps", None) or getattr(norm, "variance_epsilon", None) or 1e-5
-    softcaps = {0.0, float(getattr(config, "final_logit_softcapping", None) or 0)}
-    scales = {
-        1.0,
-        getattr(config, "logit_scale", None) or 1.0,
-        1 / (getattr(config, "logits_scaling", None) or 1),
-    }
-    candidates = [
-        Readout(weight, scale * bias, scale * (gain + offset), scale * shift, centred, eps, softcap, reference)
-        for offset, centred, softcap, scale in product((0, 1), (False, True), softcaps, scales)
-    ]
-    best = min(candidates, key=Readout.reference_error)
-    if not best.matches_reference():
-        gap = f"{best.reference_error():.2%}"
-        raise unsupported(module, f"its final norm and head miss its own logits by {gap}")
-    return best
+class LayerParts(NamedTuple):
+    """Paths within one layer. Each is None if the layer has no such part, as a recurrent one has no heads."""
+
+    attention: str | None
+    mlp: str | None
+    """These two give the updates as their outputs."""
+    output_projection: str | None
+    """Its input is the heads' outputs, side by side."""
 
 
-def weights_digest(module: nn.Module) -> str:
-    """Changes with any weight, and is the same in float32 and bfloat16. Only row sums leave the device."""
-    sums = (
-        torch.atleast_2d(weight.detach().bfloat16().view(torch.int16)).flatten(1).sum(1, dtype=torch.int32)
-        for weight in module.parameters()
-    )
-    # Sorted, because transformers renames and reorders parameters between versions.
-    return digest(*sorted(digest(rows.cpu().numpy().tobytes()).encode() for rows in sums))
+def find_layer_parts(layer: nn.Module) -> LayerParts:
+    attention = _first_child(layer, ATTENTION)
+    projection = attention and _first_child(layer.get_submodule(attention), OUTPUT_PROJECTION)
+    projection = projection and f"{attention}.{projection}"
+    if _first_child(layer, SANDWICH_NORMS[1:]):
+        return LayerParts(SANDWICH_NORMS[0], SANDWICH_NORMS[1], projection)
+    return LayerParts(attention or _first_child(layer, ("linear_attn",)), _first_child(layer, MLP), projection)
+
+
+def find_tower(module: Any) -> str | None:
+    """The path of the vision tower."""
+    tower = module.get_encoder(modality="image")
+    return next((path for path, child in module.named_modules() if child is tower and path), None)
 
 
 def unsupported(module: nn.Module, reason: str) -> ActcacheError:
     return ActcacheError(f"{type(module).__name__} is not supported: {reason}")
 
 
-def _vector(module: nn.Module, name: str, size: int, default: float) -> Tensor:
-    value = getattr(module, name, None)
-    return torch.full((size,), default) if value is None else value.detach().float().cpu()
+def _first_child(module: nn.Module, names: tuple[str, ...]) -> str | None:
+    children = dict(module.named_children())
+    return next((name for name in names if name in children), None)

@@ -1,24 +1,42 @@
-"""A model's weights under nnsight, as far as its final norm. Extraction and decision heads both trace through this."""
+"""A model's weights under nnsight, as far as its final norm. Every trace in actcache goes through one of these."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import nnsight
 import torch
-from jaxtyping import Float, Int
 from torch import Tensor
 
-from actcache.runtime.devices import allocate
-from actcache.tracing.anatomy import find_anatomy, weights_digest
+from actcache.runtime.identity import ModelIdentity
+from actcache.runtime.products import full_precision
+from actcache.tracing.anatomy import find_anatomy, find_layer_parts
 from actcache.tracing.checkpoint import Checkpoint
-from actcache.tracing.encoder import Prompt, Visuals
+from actcache.tracing.precision import dtype_name
+from actcache.tracing.prompts import ProcessedImages, Prompt
+from actcache.tracing.sites import Site, Sites
+from actcache.tracing.weights import unordered_weights_digest, weights_digest
+
+Result = TypeVar("Result")
+SAMPLE_TEXT = "The capital of France is Paris, and 2 + 2 ="
+SAMPLE_TOKENS = 16
+# Of a stage's size. It only has to tell rounding from a missing or scaled update.
+SUM_TOLERANCE = 2e-2
 
 
 class Finished(Exception):
     """Ends a trace early. `tracer.stop()` would keep its tensors alive until the cycle collector ran."""
+
+
+def traced(envoy: Any, inputs: dict[str, Any], body: Callable[[], Result], **options: Any) -> Result:
+    """Run nnsight code within a forward pass, which ends as soon as the code does, and return its result."""
+    results = []
+    with full_precision(), suppress(Finished), envoy.trace(**inputs, **options):
+        results.append(body())
+        raise Finished
+    return results[0]
 
 
 class Backbone:
@@ -28,73 +46,127 @@ class Backbone:
         """The transformers model."""
         self.envoy = nnsight.NNsight(self.module)
         self.anatomy = find_anatomy(self.module, checkpoint.layers)
-        self.decoder, self.layers, self.norm = (self.envoy.get(path) if path else self.envoy for path in self.anatomy)
-        self.device: torch.device = self.module.get_input_embeddings().weight.device
+        self.decoder = self.envoy.get(self.anatomy.decoder) if self.anatomy.decoder else self.envoy
+        self.layers = self.envoy.get(self.anatomy.layers)
+        self.norm = self.envoy.get(self.anatomy.norm)
+        self.stages = Sites("stage", [*self.layers, self.norm], "input")
+        """Within a trace, each stage's states [records, tokens, d], to read or to assign."""
+        self.learnt: dict[Any, Any] = {}
+        """What has been measured or proved of these weights, such as the readout. It is forgotten if they change."""
+        self._exact_digest: str | None = None
+        # Weights that float16 has rounded twice have other digests than the checkpoint's.
+        rounded_twice = checkpoint.dtype == "float16" and weights is None and checkpoint.saved_dtype() != "float16"
+        self._digest_as_loaded = weights_digest(self.module, rounded=False) if rounded_twice else None
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.checkpoint.name}: {self.checkpoint.dtype} on {self.device}>"
+        return f"<{type(self).__name__} {self.checkpoint.name}: {dtype_name(self.module.dtype)} on {self.device}>"
 
-    @cached_property
-    def digest(self) -> str:
-        """Of the weights, as they were when it was first asked for."""
-        return weights_digest(self.module)
+    @property
+    def device(self) -> torch.device:
+        """That of the embeddings."""
+        return self.module.get_input_embeddings().weight.device
 
-    def entrance(self, stage: int) -> Any:
-        """The envoy whose input is a stage."""
-        return self.layers[stage] if stage < len(self.layers) else self.norm
+    def notice_edits(self) -> str:
+        """Forget what was learnt if the weights have changed, even through `.data`. Returns their exact digest."""
+        exact = weights_digest(self.module, rounded=False)
+        if exact != self._exact_digest:
+            self.learnt.clear()
+        self._exact_digest = exact
+        return exact
 
-    def read_stages(
-        self, inputs: dict[str, Any], stages: Sequence[int], rows: Int[Tensor, "rows"], *, whole: bool
-    ) -> Float[Tensor, "stages rows d"]:
-        """Trace the whole model, or its decoder alone, as far as the last of `stages`.
+    def identify(self) -> ModelIdentity:
+        """Of the weights as they are now."""
+        exact = self.notice_edits()
+        if "identity" not in self.learnt:
+            module = self.checkpoint.load_as("bfloat16", "cpu") if exact == self._digest_as_loaded else self.module
+            all_bfloat16 = all(weight.dtype == torch.bfloat16 for weight in self.module.parameters())
+            self.learnt["identity"] = ModelIdentity(
+                name=self.checkpoint.name,
+                revision=self.checkpoint.revision,
+                weights=exact if all_bfloat16 else weights_digest(module),
+                layers=self.checkpoint.layers,
+                width=self.checkpoint.width,
+                unordered_weights=unordered_weights_digest(module),
+            )
+        return self.learnt["identity"]
 
-        `rows` index the batch's flattened positions; the other states never leave their device.
-        """
-        places = [self.entrance(stage) for stage in stages]
-        states = allocate((len(stages), len(rows), self.checkpoint.width), self.module.dtype, self.device)
-        rows = rows.to(self.device)
-        with suppress(Finished), (self.envoy if whole else self.decoder).trace(**inputs, use_cache=False):
-            for slot, place in enumerate(places):
-                h = place.input
-                states[slot] = h.flatten(0, 1).index_select(0, rows.to(h.device))
-            raise Finished
-        return states
+    def sites(self, kind: str) -> Sites:
+        """Any kind but stages is proved by a trace of its own, so ask for it once before it is needed within one."""
+        return self.stages if kind == "stage" else self._inner_sites[kind]
 
-    def image_features(self, visuals: Visuals) -> Any:
-        """What the vision tower and the connector make of a set of images."""
-        tower, tensors = self.module.base_model.get_image_features, self.place(visuals).tensors
-        taken = {name: tensors[name] for name in inspect.signature(tower).parameters if name in tensors}
+    def read(self, site: Site) -> Tensor:
+        """Within a trace."""
+        return self.sites(site.kind)[site.layer]
+
+    def sample_inputs(self) -> dict[str, Tensor]:
+        """A short text, for proofs."""
+        ids = self.checkpoint.encoder.tokenizer.encode(SAMPLE_TEXT, add_special_tokens=True).ids[:SAMPLE_TOKENS]
+        row = torch.tensor([ids], device=self.device)
+        return {"input_ids": row, "attention_mask": torch.ones_like(row)}
+
+    def plain_inputs(self, prompt: Prompt, features: Any = None) -> dict[str, Any]:
+        """The arguments of the whole model for one prompt. Given the images' `features`, the tower does not run."""
+        if prompt.images:
+            self.place(prompt.images)
+        inputs: dict[str, Any] = {name: value.to(self.device) for name, value in prompt.inputs().items()}
+        return inputs if features is None else self.with_features(inputs, features)
+
+    def with_features(self, inputs: dict[str, Any], features: Any) -> dict[str, Any]:
+        inputs = {name: value for name, value in inputs.items() if not name.startswith("pixel_")}
+        if self.takes("image_hidden_states"):
+            return inputs | {"image_hidden_states": features.pooler_output}
+        return inputs | {"mm_encoder_outputs": {"image": features}}
+
+    @property
+    def takes_features(self) -> bool:
+        return self.takes("mm_encoder_outputs") or self.takes("image_hidden_states")
+
+    def takes(self, argument: str) -> bool:
+        return argument in _parameters(type(self.module).forward)
+
+    def image_features(self, **pixels: Tensor) -> Any:
+        """What the vision tower and the connector make of the processor's tensors."""
+        tower = self.module.base_model.get_image_features
+        taken = {name: pixels[name] for name in _parameters(tower) if name in pixels}
         return tower(**taken, return_dict=True)
 
-    def decoder_inputs(self, prompt: Prompt, features: Any = None) -> dict[str, Any]:
-        """What the model hands its decoder for a prompt with images: embeddings, position ids and masks.
-
-        Asking the model is what gets M-RoPE, image blocks and prefix attention right on every family.
-        Given the images' `features`, the vision tower does not run.
-        """
-        inputs: dict[str, Any] = self.prepare(prompt)
-        if features is not None:
-            inputs = {name: value for name, value in inputs.items() if not name.startswith("pixel_")}
-            if "image_hidden_states" in inspect.signature(type(self.module).forward).parameters:
-                inputs["image_hidden_states"] = features.pooler_output
-            else:
-                inputs["mm_encoder_outputs"] = {"image": features}
-        handed = {}
-        with suppress(Finished), self.envoy.trace(**inputs, use_cache=False):
-            handed.update(self.decoder.inputs[1])
-            raise Finished
-        return handed
-
-    def prepare(self, prompt: Prompt) -> dict[str, Tensor]:
-        """The arguments of a plain forward pass."""
-        if prompt.visuals:
-            self.place(prompt.visuals)
-        return prompt.inputs()
-
-    def place(self, visuals: Visuals) -> Visuals:
+    def place(self, images: ProcessedImages) -> dict[str, Tensor]:
         """Move the pixels to the model's device, once for all the prompts that share them."""
-        visuals.tensors = {
+        images.tensors = self.on_device(images.tensors)
+        return images.tensors
+
+    def on_device(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {
             name: value.to(self.device, self.module.dtype if value.is_floating_point() else value.dtype)
-            for name, value in visuals.tensors.items()
+            for name, value in tensors.items()
         }
-        return visuals
+
+    @cached_property
+    def _inner_sites(self) -> dict[str, Sites]:
+        """The updates are given only if each stage and its two are seen to sum to the next."""
+        parts = [find_layer_parts(layer) for layer in self.module.get_submodule(self.anatomy.layers)]
+
+        def envoys(part: str) -> list[Any]:
+            paths = [getattr(each, part) for each in parts]
+            return [layer.get(path) if path else None for layer, path in zip(self.layers, paths, strict=True)]
+
+        attention = Sites("attention", envoys("attention"), "output")
+        mlp = Sites("mlp", envoys("mlp"), "output")
+
+        def sums_hold() -> bool:
+            for layer in range(len(parts)):
+                total = self.stages[layer].float() + attention[layer] + mlp[layer]
+                if not (total - self.stages[layer + 1].to(total)).norm() <= SUM_TOLERANCE * total.norm():
+                    return False
+            return True
+
+        with torch.no_grad():
+            complete = all(each.attention and each.mlp for each in parts)
+            if not (complete and traced(self.envoy, self.sample_inputs(), sums_hold)):
+                attention, mlp = (Sites(kind, [None] * len(parts), "output") for kind in ("attention", "mlp"))
+        count = getattr(self.checkpoint.text_config, "num_attention_heads", None)
+        return {"attention": attention, "mlp": mlp, "head": Sites("head", envoys("output_projection"), "input", count)}
+
+
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)

@@ -27,7 +27,8 @@ class SparseMask(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if func is not scaled_dot_product_attention or len(args) != 3:
                 return func(*args, **options)
-            (query, key, value), bands = args, options.pop("attn_mask").bands
+            query, key, value = args
+            bands = options.pop("attn_mask").bands
             attended = [
                 func(query[:, :, queries], key.index_select(2, keys), value.index_select(2, keys), mask, **options)
                 for queries, keys, mask in bands
@@ -40,11 +41,25 @@ def attention_mask(sees: Bool[Tensor, "rows query key"], dtype: torch.dtype) -> 
     mask = sees.new_zeros(sees.shape, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)[:, None]
     if sees.device.type != "cpu":  # A GPU would rather have one large kernel.
         return mask
-    width = sees.shape[1]
-    slices = [slice(start, start + BAND) for start in range(0, width, BAND)]
-    seen = [sees[:, queries].any((0, 1)).nonzero()[:, 0] for queries in slices]
-    if sum(map(len, seen)) > MAX_DENSITY * width * len(seen):
+    _, queries, keys = sees.shape
+    slices = [slice(start, start + BAND) for start in range(0, queries, BAND)]
+    seen = [sees[:, band].any((0, 1)).nonzero()[:, 0] for band in slices]
+    if sum(map(len, seen)) > MAX_DENSITY * keys * len(seen):
         return mask
     sparse = mask.as_subclass(SparseMask)
-    sparse.bands = [(queries, keys, mask[:, :, queries, keys]) for queries, keys in zip(slices, seen, strict=True)]
+    sparse.bands = [(band, columns, mask[:, :, band, columns]) for band, columns in zip(slices, seen, strict=True)]
+    return sparse
+
+
+def corner(mask: Tensor, queries: int, keys: int) -> Tensor:
+    """The mask of the first queries, which see only the first keys."""
+    cut = mask[:, :, :queries, :keys]
+    if not isinstance(mask, SparseMask):
+        return cut
+    sparse = cut.as_subclass(SparseMask)
+    sparse.bands = mask.bands[: queries // BAND]
+    if queries % BAND:
+        band, columns, cells = mask.bands[queries // BAND]
+        count = int((columns < keys).sum())
+        sparse.bands.append((slice(band.start, queries), columns[:count], cells[:, :, : queries % BAND, :count]))
     return sparse

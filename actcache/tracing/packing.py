@@ -1,115 +1,106 @@
-"""Lay prompts out as one batch for the decoder: a right-padded row for each prefix tree."""
+"""The packed batch: the decoder's arguments for several prompts, and the node that each of their positions became.
 
+Each prefix tree is one right-padded row. A node is a cell of the batch, counted row by row.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from jaxtyping import Bool
+from einops import rearrange
 from torch import Tensor
 
-from actcache.tracing.encoder import IMAGE, Prompt
+from actcache.tracing.backbone import Backbone
+from actcache.tracing.inputs import DEEPSTACK, IS_IMAGE, DecoderInputs, attention_windows
 from actcache.tracing.masks import attention_mask
-from actcache.tracing.tree import Tree
+from actcache.tracing.memory import TokenBudget
+from actcache.tracing.tree import Tree, batch_trees, grow_trees
 
-FULL, SLIDING = "full_attention", "sliding_attention"
-Sight = Bool[Tensor, "query key"]
-
-
-def attention_windows(config: Any) -> dict[str, int | None]:
-    """Each kind of layer that the decoder has, with how far back it sees."""
-    window = getattr(config, "sliding_window", None)
-    kinds = getattr(config, "layer_types", None) or [SLIDING if window else FULL]
-    return {kind: window if kind == SLIDING else None for kind in kinds}
+MAX_PADDING = {"cuda": 1024, "cpu": 96}
 
 
 @dataclass(frozen=True)
-class Strand:
-    """One prompt as the decoder receives it."""
-
-    values: dict[str, Tensor]
-    """Inputs with a value per token, the token axis first."""
-    sights: dict[str, Sight]
-    """By kind of layer, who attends to whom. Empty where the decoder's own causal rule applies."""
-
-    @classmethod
-    def of_text(cls, prompt: Prompt) -> "Strand":
-        return cls({"input_ids": torch.from_numpy(prompt.ids), "position_ids": torch.arange(len(prompt))}, {})
-
-    @classmethod
-    def of_inputs(cls, inputs: dict[str, Any], kinds: list[str]) -> "Strand":
-        embeddings = inputs["inputs_embeds"][0]
-        positions = inputs.get("position_ids")
-        if positions is None:
-            positions = torch.arange(len(embeddings), device=embeddings.device)[None]
-        # M-RoPE puts its three axes before the batch.
-        values = {"inputs_embeds": embeddings, "position_ids": positions[..., 0, :].movedim(-1, 0)}
-        if inputs.get("deepstack_visual_embeds") is not None:  # Qwen3-VL adds image features at later layers.
-            is_image, features = inputs["visual_pos_masks"][0], torch.stack(inputs["deepstack_visual_embeds"], 1)
-            spread = features.new_zeros(len(embeddings), *features.shape[1:])
-            spread[is_image] = features
-            values |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": spread}
-        return cls(values, read_sights(inputs.get("attention_mask"), kinds))
-
-    def causal(self, prompt: Prompt) -> np.ndarray:
-        """For each position, whether it attends to no later token."""
-        flags = np.ones(len(prompt), bool)
-        for sight in self.sights.values():
-            flags &= ~sight.triu(1).any(1).cpu().numpy()
-        return flags
-
-    def shareable(self, prompt: Prompt) -> bool:
-        """An image's tokens may see each other, since a shared prefix holds all of them or none."""
-        return bool(self.causal(prompt)[prompt.roles != IMAGE].all())
+class PackedBatch:
+    inputs: dict[str, Any]
+    """For the decoder."""
+    members: list[int]
+    """The prompts here, by their numbers among those that were packed."""
+    nodes: list[np.ndarray]
+    """For each member, the node of each of its positions."""
+    width: int
+    shares: bool
+    """Whether any node belongs to several members."""
 
 
-def read_sights(mask: Any, kinds: list[str]) -> dict[str, Sight]:
-    masks = {kind: mask.get(kind) if isinstance(mask, dict) else mask for kind in kinds}
-    square = {kind: mask[0, 0] for kind, mask in masks.items() if mask is not None and mask.ndim == 4}
-    return {kind: mask if mask.dtype == torch.bool else mask == 0 for kind, mask in square.items()}
+def plan_batches(
+    prompts: Sequence[DecoderInputs], budget: TokenBudget, short_rows: bool = True
+) -> Iterator[list[Tree]]:
+    """Share out the prompts. Trees and lone prompts go apart, since only trees need a mask.
+
+    With `short_rows`, a CPU stacks few enough rows for their activations to stay in its cache.
+    """
+    ids = [prompt.ids for prompt in prompts]
+    trees = grow_trees(ids, [prompt.images for prompt in prompts], [prompt.fork for prompt in prompts], budget.tokens)
+    stacked = budget.stacked_tokens if short_rows else budget.tokens
+    yield from batch_trees([tree for tree in trees if len(tree.members) > 1], stacked, MAX_PADDING[budget.hardware])
+    yield from batch_trees([tree for tree in trees if len(tree.members) == 1], stacked, MAX_PADDING[budget.hardware])
 
 
-def pack(trees: list[Tree], strands: list[Strand], windows: dict[str, int | None], like: Tensor) -> dict[str, Any]:
-    """The decoder's arguments. `like` gives the model's dtype and device."""
-    height, width = len(trees), max(tree.size for tree in trees)
-    members = [strands[member] for tree in trees for member in tree.members]
-    # A shared node is written once, or its gradient would count once for each prompt.
-    cells, firsts = map(torch.from_numpy, np.unique(np.concatenate(flat_paths(trees)), return_index=True))
-    inputs: dict[str, Any] = {}
-    for name in members[0].values:
-        values = torch.cat([strand.values[name] for strand in members])
-        grid = values.new_zeros(height * width, *values.shape[1:])
-        grid[cells.to(grid.device)] = values[firsts.to(grid.device)]
-        inputs[name] = grid.unflatten(0, (height, width))
+def pack(backbone: Backbone, prompts: Sequence[DecoderInputs], trees: list[Tree]) -> PackedBatch:
+    width = max(tree.size for tree in trees)
+    members = [member for tree in trees for member in tree.members]
+    nodes = [row * width + path for row, tree in enumerate(trees) for path in tree.paths]
+    inputs: dict[str, Any] = {name: _lay_out(name, prompts, trees, width) for name in prompts[members[0]].values}
     if inputs["position_ids"].ndim == 3:
-        inputs["position_ids"] = inputs["position_ids"].movedim(-1, 0)
-    if "visual_pos_masks" in inputs:
-        inputs["deepstack_visual_embeds"] = inputs["deepstack_visual_embeds"][inputs["visual_pos_masks"]].unbind(1)
-    if len(members) == height and not any(strand.sights for strand in members):
+        inputs["position_ids"] = rearrange(inputs["position_ids"], "rows tokens axes -> axes rows tokens")
+    if DEEPSTACK in inputs:
+        inputs[DEEPSTACK] = inputs[DEEPSTACK][inputs[IS_IMAGE]].unbind(1)
+    shares = len(members) > len(trees)
+    if shares or any(prompts[member].masks for member in members):
+        windows = attention_windows(backbone.checkpoint.text_config)
+        masks = {kind: _tree_mask(backbone, prompts, trees, kind, window) for kind, window in windows.items()}
+        mask: Any = by_kind_of_layer(masks)
+    else:
         # Nothing causal sees padding on its right, and a mask of ones keeps the fastest attention kernels.
-        return inputs | {"attention_mask": torch.ones(height, width, dtype=torch.bool)}
-    masks = {kind: _mask(trees, strands, kind, window, like) for kind, window in windows.items()}
-    return inputs | {"attention_mask": masks if len(masks) > 1 else next(iter(masks.values()))}
+        sizes = [tree.size if backbone.checkpoint.masked else width for tree in trees]
+        mask = (torch.arange(width) < torch.tensor(sizes)[:, None]).to(backbone.device)
+    return PackedBatch(inputs | {"attention_mask": mask, "use_cache": False}, members, nodes, width, shares)
 
 
-def flat_paths(trees: list[Tree]) -> list[np.ndarray]:
-    """For each member of each tree, where its tokens stand in the flattened batch."""
+def by_kind_of_layer(masks: dict[str, Tensor]) -> Tensor | dict[str, Tensor]:
+    """As decoders take them: a dictionary only where their layers are of several kinds."""
+    return masks if len(masks) > 1 else next(iter(masks.values()))
+
+
+def _own_starts(tree: Tree) -> Iterator[tuple[int, np.ndarray, int]]:
+    """Each member with its path, and the first position whose node no earlier member has."""
+    known = 0
+    for member, path in zip(tree.members, tree.paths, strict=True):
+        start = int((path < known).sum())
+        known += len(path) - start
+        yield member, path, start
+
+
+def _lay_out(name: str, prompts: Sequence[DecoderInputs], trees: list[Tree], width: int) -> Tensor:
+    """[rows, width, ...]. A shared node is written once, or its gradient would count once for each prompt."""
+    pieces = []
+    for tree in trees:
+        pieces += [prompts[member].values[name][start:] for member, _, start in _own_starts(tree)]
+        pieces.append(pieces[-1].new_zeros(width - tree.size, *pieces[-1].shape[1:]))
+    return rearrange(torch.cat(pieces), "(rows tokens) ... -> rows tokens ...", rows=len(trees))
+
+
+def _tree_mask(
+    backbone: Backbone, prompts: Sequence[DecoderInputs], trees: list[Tree], kind: str, window: int | None
+) -> Tensor:
     width = max(tree.size for tree in trees)
-    return [row * width + path for row, tree in enumerate(trees) for path in tree.paths]
-
-
-def _mask(trees: list[Tree], strands: list[Strand], kind: str, window: int | None, like: Tensor) -> Tensor:
-    width = max(tree.size for tree in trees)
-    sees = torch.eye(width, dtype=torch.bool, device=like.device).repeat(len(trees), 1, 1)
+    device = backbone.device
+    sees = torch.eye(width, dtype=torch.bool, device=device).repeat(len(trees), 1, 1)
     for row, tree in enumerate(trees):
-        known = 0
-        for member, path in zip(tree.members, tree.paths, strict=True):
-            start = int((path < known).sum())  # The rows of shared nodes are filled in already.
-            sight = strands[member].sights.get(kind)
-            depth = torch.arange(len(path), device=like.device)
-            back = depth[start:, None] - depth
-            rule = (back >= 0) & (back < (window or len(path))) if sight is None else sight[start:]
-            nodes = torch.from_numpy(path).to(like.device)
-            sees[row, nodes[start:, None], nodes] = rule.to(like.device)
-            known = max(known, int(path.max()) + 1)
-    return attention_mask(sees, like.dtype)
+        for member, path, start in _own_starts(tree):
+            nodes = torch.from_numpy(path).to(device)
+            queries = torch.arange(start, len(path), device=device)
+            sees[row, nodes[start:, None], nodes] = prompts[member].attends(kind, window, queries)
+    return attention_mask(sees, backbone.module.dtype)

@@ -1,66 +1,85 @@
-"""One name, on every family, for the places that an intervention reads and writes."""
+"""One name, on every family, for the places that are read and edited.
+
+    stage l ──► attention l (whose output projection takes the heads) ──► mlp l ──► stage l + 1
+
+A stage and its layer's two updates sum to the next stage. Qwen3-VL also adds image features at its first layers.
+"""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from jaxtyping import Float
+from einops import rearrange
 from torch import Tensor
 
 from actcache.runtime.errors import ActcacheError
-from actcache.tracing.backbone import Backbone
+from actcache.runtime.options import public_names
 
-# In each list, the first name that a layer has. Gemma normalises an update before adding it.
-ATTENTION = ("self_attn", "attn", "attention", "self_attention")
-MLP = ("mlp", "feed_forward")
-SANDWICH = ("post_attention_layernorm", "post_feedforward_layernorm")
+# In the order in which a layer reaches them.
+SITE_KINDS = ("stage", "head", "attention", "mlp")
 
 
-@dataclass(frozen=True)
+class Site(NamedTuple):
+    kind: str
+    layer: int
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """A key that sorts sites as the model reaches them, which is the order in which a trace must."""
+        return self.layer, SITE_KINDS.index(self.kind)
+
+
+@dataclass(frozen=True, repr=False)
 class Sites:
-    """A sequence of tensors that exist while a trace runs. As in nnsight, go through them in the model's order."""
+    """One kind of site, by layer: tensors that exist while a trace runs, to read or to assign.
 
-    noun: str
+    Each is [records, tokens, d], or for heads [records, tokens, heads, head width]. As always in nnsight, go through
+    them in the order in which the model reaches them.
+
+    Example:
+        >>> with model.trace("The capital of France is"):
+        ...     model.mlp[3] = 0 * model.mlp[3]
+        ...     final = model.stages[-1].save()
+    """
+
+    PUBLIC = ("kind",)
+    __dir__ = public_names
+
+    kind: str
     envoys: list[Any]
+    """None for a layer that has no such site."""
     side: str
+    """Whether the site is the envoy's "input" or its "output"."""
+    heads: int | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} sites 0 to {len(self) - 1}, to read or assign within a trace>"
 
     def __len__(self) -> int:
         return len(self.envoys)
 
-    def __getitem__(self, number: int) -> Float[Tensor, "records tokens d"]:
-        value = getattr(self._envoy(number), self.side)
-        return value[0] if isinstance(value, tuple) else value
+    def __getitem__(self, layer: int) -> Tensor:
+        value = getattr(self.envoy(layer), self.side)
+        value = value[0] if isinstance(value, tuple) else value
+        if self.heads:
+            return rearrange(value, "records tokens (heads width) -> records tokens heads width", heads=self.heads)
+        return value
 
-    def __setitem__(self, number: int, h: Float[Tensor, "records tokens d"]) -> None:
-        envoy, old = self._envoy(number), self[number]
-        if h.shape != old.shape:
-            raise ActcacheError(f"{self.noun} {number} has shape {tuple(old.shape)} here, not {tuple(h.shape)}")
+    def __setitem__(self, layer: int, new: Tensor) -> None:
+        old = self[layer]
+        if new.shape != old.shape:
+            raise ActcacheError(f"{self.kind} {layer} has shape {tuple(old.shape)} here, not {tuple(new.shape)}")
+        new = new.to(old)
+        if self.heads:
+            new = rearrange(new, "records tokens heads width -> records tokens (heads width)")
+        envoy = self.envoy(layer)
         value = getattr(envoy, self.side)
-        setattr(envoy, self.side, (h.to(old), *value[1:]) if isinstance(value, tuple) else h.to(old))
+        setattr(envoy, self.side, (new, *value[1:]) if isinstance(value, tuple) else new)
 
-    def _envoy(self, number: int) -> Any:
-        if not self.envoys:
-            raise ActcacheError("this model's layers do not add one attention and one MLP update; use model.layers")
-        if not -len(self) <= number < len(self):
-            raise ActcacheError(f"{self.noun} {number} does not exist: the model has 0 to {len(self) - 1}")
-        return self.envoys[number]
-
-
-def find_updates(model: Backbone, stages: Sites, ids: Tensor) -> tuple[Sites, Sites]:
-    """Each layer's attention and MLP outputs, if a stage plus those two is seen to be the next stage."""
-    pairs, nothing = [_parts(model, number) for number in range(len(model.layers))], Sites("layer", [], "output")
-    if not all(pairs):
-        return nothing, nothing
-    attention, mlp = (Sites("layer", [pair[slot] for pair in pairs], "output") for slot in (0, 1))
-    seen = []
-    with torch.no_grad(), model.envoy.trace(input_ids=ids, attention_mask=torch.ones_like(ids)):
-        seen.append(stages[0].float() + attention[0] + mlp[0])
-        seen.append(stages[1])
-    return (attention, mlp) if (seen[0] - seen[1].to(seen[0])).norm() <= 2e-2 * seen[0].norm() else (nothing, nothing)
-
-
-def _parts(model: Backbone, number: int) -> list[Any]:
-    children = dict(model.module.get_submodule(model.anatomy.layers)[number].named_children())
-    plain = [next((name for name in names if name in children), "") for names in (ATTENTION, MLP)]
-    names = SANDWICH if SANDWICH[1] in children else plain
-    return [getattr(model.layers[number], name) for name in names] if all(names) else []
+    def envoy(self, layer: int) -> Any:
+        if not -len(self) <= layer < len(self):
+            raise ActcacheError(f"{self.kind} {layer} does not exist: the model has 0 to {len(self) - 1}")
+        if self.envoys[layer] is not None:
+            return self.envoys[layer]
+        if self.kind == "head":
+            raise ActcacheError(f"layer {layer} has no attention heads: it is recurrent, linear or of an unknown kind")
+        raise ActcacheError("this model's layers do not add one attention and one MLP update; use model.layers")

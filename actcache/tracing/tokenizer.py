@@ -6,16 +6,20 @@ and an extra normaliser takes it out again: the match is broken, and the text is
 
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
 
 from actcache.runtime.errors import ActcacheError
-from actcache.runtime.words import increments
+from actcache.runtime.text.spelling import increments, spell_tokens
 
 BREAK = "\ufdd0"
 # A first guess at a window's length. Few texts have more.
 CHARACTERS_PER_TOKEN = 6
+# A long text is counted in blocks of this many characters. Cutting it there adds at most a few tokens each time.
+BLOCK_CHARACTERS = 1 << 16
+TOKENS_PER_CUT = 16
 TO_LAST_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 
 
@@ -28,7 +32,8 @@ class SafeTokenizer:
         backend.no_truncation()  # A tokenizer file may ask for either, and would get it silently.
         backend.no_padding()
         self.json: str = backend.to_str()
-        added, extra = backend.get_added_tokens_decoder(), set(placeholders)
+        added = backend.get_added_tokens_decoder()
+        extra = set(placeholders)
         if backend.get_vocab_size() - len(added) < 2:
             # transformers builds an empty tokenizer when a folder has no tokenizer files.
             raise ActcacheError(f"{tokenizer.name_or_path} has no tokenizer; save one beside the model")
@@ -36,22 +41,39 @@ class SafeTokenizer:
         backend.add_special_tokens([_unnormalised(token) for token in special if token.normalized])
         original = [backend.normalizer] if backend.normalizer else []
         backend.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *original])
-        self._spellings = [token.content for token in special if len(token.content) > 1]
-        self._openings = re.compile("|".join({re.escape(text[:2]) for text in self._spellings}) or "(?!)")
+        self.special_spellings = [token.content for token in special if len(token.content) > 1]
+        self._openings = re.compile("|".join({re.escape(text[:2]) for text in self.special_spellings}) or "(?!)")
 
     def escape(self, text: str) -> str:
         if BREAK in text:
             raise ActcacheError("its text holds the Unicode noncharacter U+FDD0")
         if self._openings.search(text):
-            for spelling in self._spellings:
+            for spelling in self.special_spellings:
                 text = text.replace(spelling, spelling[0] + BREAK + spelling[1:])
         return text
 
     def encode(self, text: str, add_special_tokens: bool) -> Encoding:
         return self._backend.encode(text, add_special_tokens=add_special_tokens)
 
-    def pieces(self, ids: list[int]) -> list[str]:
-        return self._backend.decode_batch([[token] for token in ids], skip_special_tokens=False)
+    def clearly_exceeds(self, texts: list[str], limit: int) -> bool:
+        """Whether long texts have more than `limit` tokens. It stops counting once they do."""
+        if sum(map(len, texts)) <= max(limit, BLOCK_CHARACTERS):
+            return False
+        count = 0
+        for text in texts:
+            for start in range(0, len(text), BLOCK_CHARACTERS):
+                block = self.escape(text[start : start + BLOCK_CHARACTERS].strip())
+                count += len(self.encode(block, add_special_tokens=False)) - TOKENS_PER_CUT
+                if count > limit:
+                    return True
+        return False
+
+    def ending(self, text: str, tokens: int) -> str:
+        """A text, or as much of its end as surely holds its last `tokens` tokens."""
+        return text if len(text) <= BLOCK_CHARACTERS else text[-(tokens + TOKENS_PER_CUT) * self._longest_token :]
+
+    def spell(self, ids: list[int]) -> list[str]:
+        return spell_tokens(self._backend, ids)
 
     def increments(self, ids: list[int]) -> list[str]:
         return increments(self._backend, ids)
@@ -61,11 +83,16 @@ class SafeTokenizer:
 
     def windows(self, text: str, size: int) -> list[str]:
         """Cut a text into pieces of at most `size` tokens, between words where possible. Nothing is dropped."""
-        pieces, start = [], 0
+        pieces = []
+        start = 0
         while start < len(text):
             pieces.append(self._first_window(text, start, size))
             start += len(pieces[-1])
         return pieces
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._backend.get_vocab()))
 
     def _first_window(self, text: str, start: int, size: int) -> str:
         length = CHARACTERS_PER_TOKEN * size

@@ -33,19 +33,26 @@ class Tree:
         self.size += length - shared
 
 
-def grow_trees(tokens: Sequence[np.ndarray], families: Sequence[Hashable | None], budget: int) -> list[Tree]:
-    """Put every prompt in a tree. Only prompts of one family share nodes, and those of family None never do.
+def grow_trees(
+    tokens: Sequence[np.ndarray], images: Sequence[Hashable], forks: Sequence[int], budget: int
+) -> list[Tree]:
+    """Put every prompt in a tree.
 
-    Placeholders have the same id for every image, so a family must stand for the images' content.
+    Args:
+        tokens: Each prompt's ids.
+        images: What stands for each prompt's images, whose placeholders have the same id whatever they show.
+        forks: For each prompt, the position from which it shares nothing.
+        budget: The most tokens in a batch.
     """
-    ranks = {family: rank for rank, family in enumerate(dict.fromkeys(families))}
+    ranks = {key: rank for rank, key in enumerate(dict.fromkeys(images))}
     # In sorted order, a prompt's longest common prefix with any earlier one is that with its neighbour.
-    order = sorted(range(len(tokens)), key=lambda at: (ranks[families[at]], tokens[at].tobytes()))
+    order = sorted(range(len(tokens)), key=lambda member: (ranks[images[member]], tokens[member].tobytes()))
     trees: list[Tree] = []
     for previous, member in zip([None, *order], order, strict=False):
-        length, shared = len(tokens[member]), 0
-        if previous is not None and families[member] is not None and families[member] == families[previous]:
-            shared = _common_prefix(tokens[previous], tokens[member])
+        length = len(tokens[member])
+        shared = 0
+        if previous is not None and images[member] == images[previous]:
+            shared = min(common_prefix(tokens[previous], tokens[member]), forks[previous], forks[member])
             room = length + min(budget // 2, max(BRANCH_TOKENS, length))  # Dense attention is quadratic.
             if shared < MIN_SHARED * length or trees[-1].size + length - shared > room:
                 shared = 0
@@ -60,7 +67,8 @@ def batch_trees(trees: list[Tree], budget: int, max_padding: float) -> Iterator[
     batch: list[Tree] = []
     for tree in sorted(trees, key=lambda tree: -tree.size):
         cells = (len(batch) + 1) * batch[0].size if batch else 0
-        if batch and (cells > budget or cells - tree.size - sum(row.size for row in batch) > max_padding):
+        padding = cells - tree.size - sum(row.size for row in batch)
+        if batch and (cells > budget or padding > max_padding):
             yield batch
             batch = []
         batch.append(tree)
@@ -68,7 +76,7 @@ def batch_trees(trees: list[Tree], budget: int, max_padding: float) -> Iterator[
         yield batch
 
 
-def _common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

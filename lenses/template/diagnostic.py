@@ -13,16 +13,20 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from actcache.lenses.held_out import HeldOut, describe_scope
 from actcache.lenses.template.labels import label_rows
-from actcache.lenses.template.lens import TemplateLens
+from actcache.lenses.template.lens import TemplateLens, Word
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Location
 from actcache.runtime.progress import progress
-from actcache.runtime.reports import write_report
+from actcache.runtime.reports.metrics import write_report
+from actcache.runtime.reports.tables import Summary, Table
+from actcache.runtime.text.spelling import spell_tokens
 from actcache.store.cache import Cache
 
 METHODS = {"template lens": "", "unwhitened": "unwhitened_", "logit lens": "logit_lens_"}
 LENGTHS = ("1", "2", "3", "4+")
+REPORT_FILES = ("lens.png",)
 BLOCK_ROWS = 2048
 # A word is a fixture of the readouts if it is in this share of the top tens, and five times as many as by chance.
 FIXTURE_SHARE = 0.05
@@ -39,6 +43,7 @@ class Diagnostic:
     vocabulary: int
     groups: int
     groups_left_out: int
+    tokens_left_out: int
     stages: Rows
     """For each stage: `top1`, `top10` and `mrr`, for the lens and under the other methods' prefixes."""
     by_token_count: dict[str, Rows]
@@ -49,10 +54,30 @@ class Diagnostic:
     def save(self, location: Location, *, overwrite: bool = False) -> None:
         write_report(location, asdict(self), {"lens.png": self._draw()}, overwrite)
 
+    def summary(self) -> Summary:
+        scope = describe_scope(self.groups, self.groups_left_out, self.tokens_left_out)
+        layout = "{top1:.1%} {top10:.1%} {mrr:.3f} {unwhitened_top10:.1%} {logit_lens_top10:.1%}"
+        header = "top-1", "top-10", "MRR", "unwhitened top-10", "logit lens top-10"
+        by_stage = [[str(row["stage"]), *layout.format(**row).split()] for row in self.stages]
+        best = max(range(len(self.stages)), key=lambda index: self.stages[index]["top10"])
+        stage = self.stages[best]["stage"]
+        by_length = [
+            [length, str(rows[best]["words"]), *layout.format(**rows[best]).split()]
+            for length, rows in self.by_token_count.items()
+        ]
+        fixtures = [f"{row['word']!r} {row['share']:.0%}" for row in self.fixtures if row["stage"] == stage]
+        return [
+            f"The next of {self.vocabulary:,} words, at {self.passages:,} positions of {scope}.",
+            Table(["stage", *header], by_stage),
+            f"At stage {stage}, by the word's number of tokens:",
+            Table(["tokens", "words", *header], by_length),
+            f"Words in its top ten regardless of the input: {', '.join(fixtures[:10]) or 'none'}",
+        ]
+
     def _draw(self) -> bytes:
         from matplotlib.ticker import PercentFormatter
 
-        from actcache.runtime.figures import BLUE, GREEN, VERMILION, panels, to_bytes
+        from actcache.runtime.reports.figures import BLUE, GREEN, VERMILION, panels, to_bytes
 
         subsets = {"all words": self.stages} | {f"{n}-token words": rows for n, rows in self.by_token_count.items()}
         title = f"{self.model}: the next of {self.vocabulary:,} words, at {self.passages:,} held-out positions"
@@ -69,7 +94,9 @@ class Diagnostic:
         return to_bytes(figure)
 
 
-def diagnose(lens: TemplateLens, cache: Cache, stages: list[int], device: torch.device, left_out: int) -> Diagnostic:
+def diagnose(lens: TemplateLens, held_out: HeldOut, stages: list[int], device: torch.device) -> Diagnostic:
+    cache = held_out.cache
+    lens = replace(lens, entries=_respelt(lens.entries, cache))
     labels = label_rows(cache).among(lens.words)
     cache, labels = cache.take(labels >= 0), labels[labels >= 0]
     if not len(labels):
@@ -95,8 +122,23 @@ def diagnose(lens: TemplateLens, cache: Cache, stages: list[int], device: torch.
             often = np.flatnonzero(intrusions >= max(FIXTURE_SHARE, 5 * 10 / len(entries)))
             ordered = sorted(often, key=lambda at: -intrusions[at])
             fixtures += [{"stage": stage, "word": lens.words[at], "share": float(intrusions[at])} for at in ordered]
-    sizes = len(cache), len(np.unique(labels)), len(entries), len(cache.groups), left_out
+    sizes = (
+        len(cache),
+        len(np.unique(labels)),
+        len(entries),
+        len(cache.groups),
+        held_out.groups_left_out,
+        held_out.tokens_left_out,
+    )
     return Diagnostic(lens.model.name, lens.name, *sizes, rows.pop("all"), rows, fixtures)
+
+
+def _respelt(entries: list[Word], cache: Cache) -> list[Word]:
+    """Under some SentencePiece tokenizers, a lens of format 1 has a stray space as every word's first token."""
+    first_tokens = list({entry.first_token for entry in entries})
+    if any(text.strip() for text in spell_tokens(cache.tokenizer, first_tokens)):
+        return entries
+    return [Word.of(entry.word, entry.word, entry.passages, cache.tokenizer, entry.ceiling) for entry in entries]
 
 
 def ranks(scores: Float[Tensor, "n words"], words: Int[Tensor, "n"]) -> np.ndarray:

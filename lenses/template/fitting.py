@@ -1,7 +1,7 @@
 """Fit a template lens from a cache of passages or of ordinary text, one stage at a time."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Collection
+from dataclasses import asdict, replace
 from functools import lru_cache
 from typing import Any, cast
 
@@ -9,26 +9,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import actcache
-from actcache.lenses.exposure import Exposure, split_cache
-from actcache.lenses.files import require_room
+from actcache.lenses.files import claim_lens
+from actcache.lenses.held_out import seen_by_fit, split_cache, validation_rows
 from actcache.lenses.loading import load
-from actcache.lenses.settings import TemplateSettings
+from actcache.lenses.resuming import job_name
 from actcache.lenses.template.diagnostic import equal_shares, ranks
 from actcache.lenses.template.labels import label_rows
-from actcache.lenses.template.lens import TemplateLens, Word
+from actcache.lenses.template.lens import TemplateLens, Word, file_names
 from actcache.lenses.template.moments import GRAM_ROWS, Moments
-from actcache.lenses.template.whitening import Templates, cosines_by_ridge, whiten
+from actcache.lenses.template.settings import TemplateSettings
+from actcache.lenses.template.whitening import cosines_by_ridge, whiten
 from actcache.runtime.devices import choose_device
 from actcache.runtime.errors import ActcacheError
-from actcache.runtime.folders import Folder, Location
+from actcache.runtime.folders import Location
+from actcache.runtime.hashes import digest
+from actcache.runtime.options import checks_options, settings_from
+from actcache.runtime.products import full_precision
 from actcache.runtime.progress import notify, progress
 from actcache.runtime.ranks import together
-from actcache.runtime.splits import Split
-from actcache.runtime.stages import choose_stages
+from actcache.runtime.stages import StageSpec, choose_stages
+from actcache.runtime.text.words import word_key
 from actcache.runtime.threads import map_ahead
-from actcache.runtime.words import word_key
-from actcache.store.cache import Cache
+from actcache.stats.splits import Split
+from actcache.store.cache import Cache, open
 
 RIDGES = (1e-4, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
 VALIDATION_ROWS = 4096
@@ -36,74 +39,105 @@ VALIDATION_ROWS = 4096
 MIN_POSITIONS = 8
 
 
+@checks_options
+@torch.no_grad()
+@full_precision()
 def fit_template(
     cache: Cache | Location | None,
     out: Location | None = None,
     *,
+    stages: StageSpec = None,
+    shrinkage: str | None = None,
+    ridge: float | None = None,
+    hold_out: bool = False,
+    words: Collection[str] | None = None,
+    min_count: int | None = None,
     base: TemplateLens | Location | None = None,
+    seed: int = TemplateSettings.seed,
+    split_by_group: bool = False,
+    device: str | None = None,
     overwrite: bool = False,
-    **options: Any,
 ) -> TemplateLens:
-    """Fit a template for each word and stage. The options are the fields of `TemplateSettings`.
+    """Fit a template lens: a direction for each whole word, at each stage.
 
-    With `base`, a template lens, the cache's new words join that lens's; with no cache, only its ridge changes.
-    With `out`, each stage is saved as it is finished, and only one is ever in memory.
+    Args:
+        cache: Of passages, or of ordinary text whose positions are labelled with the word that follows. None only
+            changes the ridge of `base`.
+        out: Where to save the lens. Only one stage is then ever in memory, and an interrupted fit goes on.
+        stages: As in `[20, 24]` or "20-24". By default all.
+        shrinkage: "ledoit-wolf", "oas", or by default "auto", which picks the ridge on validation groups and keeps a
+            tenth of the groups for `evaluate`. Adding words to `base` keeps its ridge.
+        ridge: In place of `shrinkage`, in units of the mean variance.
+        hold_out: Keep a tenth of the groups for `evaluate`, as "auto" always does.
+        words: Fit only these.
+        min_count: Leave out words with fewer passages: by default 1, or 8 in running text.
+        base: A template lens, or its path. The cache's new words join its own.
+        seed: Decides the split.
+        split_by_group: Let a document or a text be on several sides of the split, if its groups are.
+        device: As in "cpu" or "cuda:1". By default the best one present.
+        overwrite: Replace a lens at `out`. It stays until the new one is whole.
+
+    Example:
+        >>> lens = actcache.lenses.fit_template("runs/books", "runs/words-lens", stages=[20, 25])
     """
-    settings, earlier = TemplateSettings(**options), _base(base)
-    if out is not None:
-        require_room(Folder.at(out), overwrite)
+    settings = settings_from(TemplateSettings, locals())
+    earlier = _base(base)
+    view = None if cache is None else open(cache)
     if earlier and settings.shrinkage == "auto":
         raise ActcacheError("--shrinkage auto needs every word's passages; keep the lens's ridge, or give another")
-    if cache is not None:
-        lens = Fit(actcache.open(cache), settings, earlier).lens()
+    if view is not None:
+        lens = Fit(view, settings, earlier).lens()
     elif settings.words is not None or settings.min_count:
         raise ActcacheError("--words and --min-count choose among a cache's words, so they need a cache")
     elif earlier and settings.rule is not None:
-        stages = choose_stages(settings.stages, earlier.stages, "the lens")
-        lens = replace(earlier.with_ridge(settings.rule), fitted_stages=stages)
+        chosen = choose_stages(stages, earlier.stages, "the lens", earlier.model.layers)
+        lens = replace(earlier.with_ridge(settings.rule), fitted_stages=chosen)
     else:
         raise ActcacheError("give a cache, or a lens to start --from and a new --ridge or --shrinkage")
-
-    with (
-        torch.no_grad(),
-        together(out is not None) as ranks,
-        progress("fit", len(ranks.share(lens.stages)), "stages", ranks) as advance,
-    ):
-
-        def solve(stage: int) -> Templates:
-            templates = lens.solve(stage)
-            advance(1)
-            return templates
-
-        if out is None:
-            solved = {stage: (solve(stage), lens.moments(stage).to("cpu")) for stage in lens.stages}
-            return replace(lens, solve=lambda at: solved[at][0], moments=lambda at: solved[at][1], folders=frozenset())
-        replace(lens, solve=solve).save(out, overwrite=overwrite, ranks=ranks)
+    if out is None:
+        return _in_memory(lens)
+    output = claim_lens(out, file_names(lens.stages), overwrite, [view and view.folder, *lens.folders])
+    with together() as ranks:
+        lens.publish(output.draft(_job_name(view, settings, lens, earlier)), ranks)
     return cast(TemplateLens, load(out))
+
+
+def _in_memory(lens: TemplateLens) -> TemplateLens:
+    templates = {}
+    moments = {}
+    with progress("fit", len(lens.stages), "stages") as advance:
+        for stage in lens.stages:
+            templates[stage] = lens.solve(stage)
+            moments[stage] = lens.moments(stage).to("cpu")
+            advance(1)
+    return replace(lens, solve=templates.__getitem__, moments=moments.__getitem__, folders=())
+
+
+def _job_name(cache: Cache | None, settings: TemplateSettings, lens: TemplateLens, base: TemplateLens | None) -> str:
+    options: list[Any] = [asdict(replace(settings, stages=None, words=None, device=None)), lens.entries]
+    if base:
+        options.append(digest(base.templates(lens.stages[0]).to_bytes()))
+    return job_name(cache, options)
 
 
 class Fit:
     def __init__(self, cache: Cache, settings: TemplateSettings, earlier: TemplateLens | None) -> None:
         cache.mention_if_unfinished()
         self.cache, self.settings, self.earlier, self.device = cache, settings, earlier, choose_device(settings.device)
-        self.stages = (
-            earlier.stages_in(cache, settings.stages)
-            if earlier
-            else choose_stages(settings.stages, cache.stages, str(cache.folder))
-        )
+        self.stages = earlier.stages_in(cache, settings.stages) if earlier else cache.choose_stages(settings.stages)
         self.rule = settings.rule if earlier or settings.rule is not None else "auto"
         holding = self.rule == "auto" or settings.hold_out
         if holding:
-            self.split = split_cache(cache, settings.seed)
+            self.split = split_cache(cache, settings.seed, settings.split_by_group)
         else:  # What the earlier lens kept for testing stays out.
             tested = cache.in_groups(earlier.seen.test_groups if earlier else [])
             self.split = Split(cache.take(~tested).groups, [], cache.take(tested).groups)
-        self.validating = cache.in_groups(self.split.validation) & (self.rule == "auto")
+        self.validating = validation_rows(cache, self.split) if self.rule == "auto" else np.zeros(len(cache), bool)
         self.entries, self.labels = self._choose_words(~cache.in_groups(self.split.test))
         self.accumulated: Callable[[int], tuple[Moments, float | str]] = lru_cache(1)(self._accumulate)
 
     def lens(self) -> TemplateLens:
-        seen, earlier = Exposure.of(self.cache, self.split), self.earlier
+        seen, earlier = seen_by_fit(self.cache, self.split), self.earlier
         return TemplateLens(
             model=self.cache.header.model,
             seen=earlier.seen | seen if earlier else seen,
@@ -115,7 +149,7 @@ class Fit:
             fitted_stages=self.stages,
             moments=lambda stage: self.accumulated(stage)[0],
             solve=lambda stage: whiten(*self.accumulated(stage)),
-            folders=earlier.folders if earlier else frozenset(),
+            folders=earlier.folders if earlier else (),
         )
 
     def _choose_words(self, fitted: np.ndarray) -> tuple[list[Word], np.ndarray]:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from actcache.runtime.progress import notify
-from actcache.runtime.words import WORD, increments, mentions, word_key
+from actcache.runtime.text.spelling import increments
+from actcache.runtime.text.words import WORD, mentions, word_key
 from actcache.store.cache import Cache
 
 MIN_TOKENS_BEFORE = 6

@@ -4,8 +4,8 @@ A 4B model's templates and moments run to gigabytes, so a lens holds functions t
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
@@ -16,22 +16,26 @@ from tokenizers import Tokenizer
 from torch import Tensor
 from torch.nn import functional
 
-from actcache.lenses.files import described, write_lens
+from actcache.lenses.files import claim_lens, publish_lens, read_description
 from actcache.lenses.lens import Lens
-from actcache.lenses.settings import require_ridge
 from actcache.lenses.template.moments import Moments
+from actcache.lenses.template.settings import require_ridge
 from actcache.lenses.template.whitening import Templates, whiten
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder, Location
+from actcache.runtime.outputs import Draft
+from actcache.runtime.products import full_precision
+from actcache.runtime.progress import progress
 from actcache.runtime.ranks import Ranks
-from actcache.runtime.sealed import Sealed
-from actcache.runtime.stages import choose_stages
-from actcache.runtime.tables import json_lines
-from actcache.runtime.words import word_key
+from actcache.runtime.records import Sealed
+from actcache.runtime.reports.tables import json_lines
+from actcache.runtime.text.spelling import encode_midtext
+from actcache.runtime.text.words import word_key
 from actcache.store.cache import Cache
 
 NAME = "template lens"
 WORDS_FILE = "words.jsonl"
+CONTENTS = "This holds each word's mean state, and the names of the groups that it was fitted on."
 TEMPLATE_BYTES = 1 << 30
 
 
@@ -45,19 +49,20 @@ class Word(NamedTuple):
 
     @classmethod
     def of(cls, word: str, spelling: str, passages: int, tokenizer: Tokenizer, ceiling: bool = False) -> "Word":
-        ids = tokenizer.encode(f" {spelling}", add_special_tokens=False).ids
+        ids = encode_midtext(tokenizer, f" {spelling}")
         return cls(word, passages, len(ids), ids[0], ceiling)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class TemplateLens(Lens):
+    kind = "template"
     name: str = NAME
     entries: list[Word]
     """A row of the moments and the templates for each."""
     fitted_stages: list[int]
     moments: Callable[[int], Moments]
     solve: Callable[[int], Templates]
-    folders: frozenset[str] = field(default_factory=frozenset)
+    folders: tuple[Folder, ...] = ()
     """Those that the two functions read from."""
 
     @classmethod
@@ -87,26 +92,30 @@ class TemplateLens(Lens):
     @classmethod
     def read(cls, sealed: Sealed) -> "TemplateLens":
         return cls(
-            **described(sealed.fields),
+            **read_description(sealed),
             entries=[Word(**json.loads(line)) for line in sealed.read(WORDS_FILE).splitlines()],
             fitted_stages=sealed.fields["stages"],
             moments=lambda stage: Moments.from_bytes(sealed.read(f"moments-{stage}.safetensors")),
             solve=lambda stage: Templates.from_bytes(sealed.read(f"templates-{stage}.safetensors")),
-            folders=frozenset([sealed.folder.identity]),
+            folders=(sealed.folder,),
         )
 
-    def save(self, location: Location, *, overwrite: bool = False, ranks: Ranks | None = None) -> None:
-        """Given `ranks`, each works out and writes a share of the stages."""
+    def save(self, location: Location, *, overwrite: bool = False) -> None:
+        self.publish(claim_lens(location, file_names(self.stages), overwrite, self.folders).draft(), Ranks())
 
-        def files() -> Iterator[tuple[str, bytes]]:
-            yield WORDS_FILE, json_lines(entry._asdict() for entry in self.entries)
-            for stage in (ranks or Ranks()).share(self.stages):
-                yield f"templates-{stage}.safetensors", self.solve(stage).to_bytes()
-                yield f"moments-{stage}.safetensors", self.moments(stage).to_bytes()
-
-        if Folder.at(location).identity in self.folders:
-            raise ActcacheError(f"this lens is read from {location}, so it cannot replace it; choose another folder")
-        write_lens(self, "template", files(), location, overwrite, ranks)
+    @torch.no_grad()
+    @full_precision()
+    def publish(self, draft: Draft, ranks: Ranks) -> None:
+        """Each rank works out and writes a share of the stages, less those that the draft has already."""
+        left = [stage for stage in ranks.share(self.stages) if not draft.has(f"moments-{stage}.safetensors")]
+        with progress("fit", len(left), "stages", ranks) as advance:
+            for stage in left:
+                draft.write(f"templates-{stage}.safetensors", self.solve(stage).to_bytes())
+                draft.write(f"moments-{stage}.safetensors", self.moments(stage).to_bytes())
+                advance(1)
+        if ranks.is_first:
+            draft.write(WORDS_FILE, json_lines(entry._asdict() for entry in self.entries))
+        publish_lens(self, draft, file_names(self.stages), CONTENTS, ranks)
 
     @property
     def stages(self) -> list[int]:
@@ -121,6 +130,7 @@ class TemplateLens(Lens):
     def ceiling_words(self) -> list[str]:
         return [entry.word for entry in self.entries if entry.ceiling]
 
+    @full_precision()
     def __call__(
         self, h: Float[Tensor, "... d"], stage: int, *, raw: bool = False, ceiling: bool = False
     ) -> Float[Tensor, "... words"]:
@@ -135,18 +145,32 @@ class TemplateLens(Lens):
 
     def templates(self, stage: int) -> Templates:
         """The vectors, the mean state and the ridge."""
-        choose_stages([stage], self.stages, "this lens")
-        return self._recent(stage)
+        return self._recent(self.choose_stage(stage))
 
-    def direction(self, word: str, stage: int) -> Float[Tensor, "d"]:
-        """The word's template, as a unit vector."""
-        row = next((at for at, entry in enumerate(self.entries) if entry.word == word_key(word)), None)
+    def direction(self, word: str | int, stage: int) -> Float[Tensor, "d"]:
+        """The template of a word, or of a column of scores, as a unit vector."""
+        if not isinstance(word, str):
+            if not 0 <= int(word) < len(self.entries):
+                raise ActcacheError(f"column {int(word)} does not exist: this lens has 0 to {len(self.entries) - 1}")
+            word = self.spell(word)
+        key = word_key(word)
+        row = next((at for at, entry in enumerate(self.entries) if entry.word == key), None)
         if row is None:
             raise ActcacheError(f"this lens has no template for {word!r}; add one with `actcache fit template --from`")
         return functional.normalize(self.templates(stage).vectors[row], dim=0, eps=1e-30)
 
-    def spell(self, column: int) -> str:
-        return self.entries[self.rows[column]].word
+    @property
+    def column_count(self) -> int:
+        return len(self.words)
+
+    def spell_all(self, columns: list[int]) -> list[str]:
+        return [self.entries[self.rows[column]].word for column in columns]
+
+    def columns_of(self, word: str) -> list[int]:
+        return [self.words.index(word_key(word))] if word_key(word) in self.words else []
+
+    def measurer(self, final: Tensor | None) -> Callable[[Tensor], dict[str, Tensor]]:
+        return lambda scores: {"cosine": scores.amax(-1)}
 
     def table(self, stage: int) -> pa.Table:
         """A row per word, with its count of passages and of tokens, and the norm of its template."""
@@ -166,3 +190,7 @@ class TemplateLens(Lens):
     @cached_property
     def _recent(self) -> Callable[[int], Templates]:
         return lru_cache(max(1, TEMPLATE_BYTES // (4 * self.model.width * len(self.entries))))(self.solve)
+
+
+def file_names(stages: list[int]) -> list[str]:
+    return [WORDS_FILE, *(f"{name}-{stage}.safetensors" for stage in stages for name in ("templates", "moments"))]

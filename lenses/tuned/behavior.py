@@ -5,9 +5,10 @@ groups, since the variants of one question are not independent. And a milestone 
 last, so that an early blip does not count.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from actcache.lenses.held_out import origins_of
 from actcache.lenses.tuned.lens import LOGIT_LENS, TunedLens
 from actcache.lenses.tuned.vocabulary import Vocabulary
-from actcache.runtime.bootstrap import group_intervals
 from actcache.runtime.progress import progress
+from actcache.runtime.reports.tables import Summary, Table
+from actcache.stats.bootstrap import group_intervals, independent_units
 from actcache.store.cache import Cache
 
 LOGIT_BYTES = 1 << 28
@@ -33,6 +36,8 @@ MILESTONES = {
     "content_readable_stage": ("content_margin", 0.0),
     "requested_majority_stage": ("requested_mass_8way", 0.5),
 }
+# Below this mean probability of any label, the model is not answering at the last position.
+LEAST_LABEL_MASS = 0.05
 ID_COLUMNS = ("label_ids", "content_ids", "letter_ids")
 Row = dict[str, Any]
 
@@ -47,6 +52,26 @@ class Behavior:
     """For each lens, alphabet, metric and stage: the mean, with its 95% interval."""
     milestones: dict[str, int | None]
     """Under `lens/alphabet/milestone`, the stage from which the whole interval stays above the threshold."""
+    unanswered: dict[str, Row]
+    """The alphabets whose labels the model finds unlikely, which get no accuracy and no milestone. For each, the mean
+    `label_mass` and the `token` that most often comes instead."""
+
+    def describe(self) -> Summary:
+        lines: Summary = [f"The answer position of {self.variants:,} variants in {self.groups:,} groups:"]
+        final = {row["scheme"]: row for row in self.summary if row["metric"] == "accuracy"}
+        rows = []
+        for scheme, row in final.items():
+            stages = [self.milestones[f"{lens}/{scheme}/label_readable_stage"] for lens in self.rows]
+            missing = "too few groups" if row["ci_low"] is None else "never"
+            rows.append([scheme, f"{row['mean']:.1%}", *(missing if stage is None else str(stage) for stage in stages)])
+        if rows:
+            lines.append(Table(["labels", "model's accuracy", *(f"readable from, {lens}" for lens in self.rows)], rows))
+        for scheme, found in self.unanswered.items():
+            lines.append(
+                f"{scheme}: no accuracy, since the model gives the labels a probability of {found['label_mass']:.1e} "
+                f"and says {found['token']!r} instead. Extract with a prefill that leads up to the label."
+            )
+        return lines
 
 
 def study_behavior(lens: TunedLens, cache: Cache, stages: list[int], vocabulary: Vocabulary) -> Behavior | None:
@@ -55,7 +80,10 @@ def study_behavior(lens: TunedLens, cache: Cache, stages: list[int], vocabulary:
     last = last.take(last.choices["label_ids"].is_valid().to_numpy())
     if not len(last):
         return None
-    stages, variants, choices = [*stages, cache.final_stage], _describe(last), last.choices.to_pylist()
+    stages = [*stages, cache.final_stage]
+    variants = _describe(last)
+    choices = last.choices.to_pylist()
+    spell = lru_cache(None)(lens.spell)
     rows: dict[str, list[Row]] = {name: [] for name in ("logit", "tuned")[: 1 + (lens.name != LOGIT_LENS)]}
     with progress("answers", len(last) * len(stages), "states") as advance:
         for stage in stages:
@@ -64,11 +92,28 @@ def study_behavior(lens: TunedLens, cache: Cache, stages: list[int], vocabulary:
                 z = cache.readout.standardise(h if name == "logit" else lens.translate(h, stage))
                 measured = dict(_measure_all(z, choices, vocabulary))
                 for at, variant in enumerate(variants):
-                    text = lens.spell(measured[at]["top_non_label_id"])
+                    text = spell(measured[at]["top_non_label_id"])
                     found.append(variant | {"stage": stage, "lens": name} | measured[at] | {"top_non_label_text": text})
             advance(len(last))
-    summary = [row for found in rows.values() for row in _summarise(found, stages)]
-    return Behavior(len(last), len(last.groups), rows, summary, _milestones(summary))
+    unanswered = _unanswered([row for row in rows["logit"] if row["stage"] == cache.final_stage])
+    for row in (row for found in rows.values() for row in found if row["scheme"] in unanswered):
+        row["correct"] = None
+    units = dict(zip((variant["group"] for variant in variants), independent_units(origins_of(last)), strict=True))
+    summary = [row for found in rows.values() for row in _summarise(found, stages, units)]
+    milestones = _milestones(summary)
+    milestones |= {key: None for key in milestones if key.partition("/")[2].rpartition("/")[0] in unanswered}
+    return Behavior(len(last), len(last.groups), rows, summary, milestones, unanswered)
+
+
+def _unanswered(final_rows: list[Row]) -> dict[str, Row]:
+    found = {}
+    for scheme in dict.fromkeys(row["scheme"] for row in final_rows):
+        rows = [row for row in final_rows if row["scheme"] == scheme]
+        mass = float(np.mean([row["label_mass_full"] for row in rows]))
+        if mass < LEAST_LABEL_MASS:
+            ((token, _),) = Counter(row["top_non_label_text"] for row in rows).most_common(1)
+            found[scheme] = {"label_mass": mass, "token": token}
+    return found
 
 
 def _describe(cache: Cache) -> list[Row]:
@@ -145,12 +190,13 @@ def _measure(
     return found | {"global_top_is_label": first >= other, "top_non_label_id": other_id, "top_non_label_logit": other}
 
 
-def _summarise(rows: list[Row], stages: list[int]) -> Iterator[Row]:
+def _summarise(rows: list[Row], stages: list[int], units: dict[str, str]) -> Iterator[Row]:
+    """`units` gives what each group is resampled with."""
     for scheme in dict.fromkeys(row["scheme"] for row in rows):
         for metric, key in METRICS.items():
-            if having := [row for row in rows if row["scheme"] == scheme and key in row]:
+            if having := [row for row in rows if row["scheme"] == scheme and row.get(key) is not None]:
                 values = np.array([row[key] for row in having], float).reshape(len(stages), -1).T
-                groups = [row["group"] for row in having[: len(values)]]
+                groups = [units[row["group"]] for row in having[: len(values)]]
                 shared = {"lens": rows[0]["lens"], "scheme": scheme, "metric": metric}
                 sizes = {"n": len(values), "groups": len(set(groups))}
                 for stage, interval in zip(stages, group_intervals(values, groups), strict=True):

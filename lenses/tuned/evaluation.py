@@ -1,26 +1,28 @@
 """How close a lens comes to the model's final distribution, stage by stage, beside the logit lens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from actcache.lenses.held_out import HeldOut, describe_scope
 from actcache.lenses.tuned.behavior import Behavior, study_behavior
 from actcache.lenses.tuned.divergence import Teacher, divergence
 from actcache.lenses.tuned.lens import TunedLens
 from actcache.lenses.tuned.vocabulary import Softmax, Vocabulary
 from actcache.runtime.folders import Location
 from actcache.runtime.progress import progress
-from actcache.runtime.reports import write_report
-from actcache.runtime.tables import csv_table, json_lines
+from actcache.runtime.reports.metrics import write_report
+from actcache.runtime.reports.tables import Summary, Table, csv_table, json_lines
+from actcache.runtime.text.roles import ROLES
 from actcache.store.cache import Cache
-from actcache.store.header import ROLES
 
 METRICS = ("kl", "top1", "entropy", "cross_entropy")
 PREFIXES = ("", "logit_lens_", "model_")
 SUBSETS = ("all", "last", *ROLES)
+REPORT_FILES = ("lens.png", "behavior.png", "behavior.csv", "lens_behavior_logit.jsonl", "lens_behavior_tuned.jsonl")
 BLOCK_BYTES = 1 << 26
 Rows = list[dict[str, Any]]
 
@@ -34,12 +36,14 @@ class Evaluation:
     groups: int
     groups_left_out: int
     """How many of the cache's groups the lens was fitted or validated on."""
+    tokens_left_out: int
+    """How many of the other groups' states it was fitted on too, as it is on a template's opening."""
     stages: Rows
     """For each stage, the mean of each metric over the tokens. All but top-1 agreement are in nats."""
     last_position: Rows
     """The same over each example's last position alone."""
     roles: dict[str, Rows]
-    """The same for each role. A template's opening is identical in every prompt, and flatters any lens."""
+    """The same for each role."""
     behavior: Behavior | None
     """For multiple-choice examples."""
 
@@ -54,13 +58,39 @@ class Evaluation:
             files |= {f"lens_behavior_{name}.jsonl": json_lines(rows) for name, rows in behavior.rows.items()}
         write_report(location, metrics, files, overwrite)
 
+    def summary(self) -> Summary:
+        scope = describe_scope(self.groups, self.groups_left_out, self.tokens_left_out)
+        lines: Summary = [f"{self.tokens:,} tokens of {scope}. KL is in nats.", _stage_table(self.stages)]
+        if not self.causal and self.last_position:
+            lines.append("Some of those positions see later tokens. The last position alone, which sees none:")
+            lines.append(_stage_table(self.last_position))
+        return lines + (self.behavior.describe() if self.behavior else [])
 
-def evaluate_tuned(lens: TunedLens, cache: Cache, stages: list[int], device: torch.device, left_out: int) -> Evaluation:
-    vocabulary = Vocabulary.of(cache.readout, device)
+
+def evaluate_tuned(lens: TunedLens, held_out: HeldOut, stages: list[int], device: torch.device) -> Evaluation:
+    cache = held_out.cache
+    # The lens's own softcap, which another tool may have fitted it with, holds for the final distribution too.
+    vocabulary = replace(Vocabulary.of(cache.readout, device), softcap=lens.readout.softcap)
     means = _score(lens, cache, stages, vocabulary)
-    every, last, behavior = means.pop("all"), means.pop("last", []), study_behavior(lens, cache, stages, vocabulary)
-    sizes = len(cache), len(cache.groups), left_out
-    return Evaluation(lens.model.name, lens.name, cache.causal, *sizes, every, last, means, behavior)
+    return Evaluation(
+        model=lens.model.name,
+        lens=lens.name,
+        causal=cache.causal,
+        tokens=len(cache),
+        groups=len(cache.groups),
+        groups_left_out=held_out.groups_left_out,
+        tokens_left_out=held_out.tokens_left_out,
+        stages=means["all"],
+        last_position=means.get("last", []),
+        roles={role: means[role] for role in ROLES if role in means},
+        behavior=study_behavior(lens, cache, stages, vocabulary),
+    )
+
+
+def _stage_table(stages: Rows) -> Table:
+    layout = "{stage} {kl:.4f} {top1:.1%} {logit_lens_kl:.4f} {logit_lens_top1:.1%}"
+    header = "stage", "KL", "top-1", "logit lens KL", "logit lens top-1"
+    return Table(header, [layout.format(**row).split() for row in stages])
 
 
 def _score(lens: TunedLens, cache: Cache, stages: list[int], vocabulary: Vocabulary) -> dict[str, Rows]:

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from actcache.lenses.files import FORMAT_VERSION, LENS_FILE, describe
+from actcache.lenses.files import LENS_FILE, publish_described
 from actcache.lenses.lens import Lens
 from actcache.lenses.loading import load
-from actcache.lenses.settings import FORMATS
 from actcache.lenses.tuned import sgd
 from actcache.lenses.tuned.foreign import (
     CONFIG_FILE,
@@ -22,31 +21,35 @@ from actcache.lenses.tuned.foreign import (
     unembed_hash,
 )
 from actcache.lenses.tuned.lens import Translator, TunedLens
+from actcache.lenses.tuned.settings import FORMATS
 from actcache.runtime.errors import ActcacheError, require_choice
-from actcache.runtime.folders import Folder, Location
-from actcache.runtime.sealed import Sealed
+from actcache.runtime.folders import Location
+from actcache.runtime.options import checks_options
+from actcache.runtime.outputs import Output
 from actcache.runtime.stages import format_stages
+from actcache.stats.seen import PREFIXES_FILE
 
 Files = Iterator[tuple[str, bytes]]
 
 
+@checks_options
 def export(lens: Lens | Location, out: Location, *, format: str, overwrite: bool = False) -> None:
     """Write a lens's translators for another tool. `format` is "vlm-mcqa" or "tuned-lens"."""
     require_choice("format", format, FORMATS)
-    lens, folder = lens if isinstance(lens, Lens) else load(lens), Folder.at(out)
+    inputs = [lens]
+    lens = lens if isinstance(lens, Lens) else load(lens)
     if not isinstance(lens, TunedLens):
         raise ActcacheError(f"a {lens.name} has no translators to export")
     if format == "tuned-lens" and len(lens.stages) != lens.model.layers:
         raise ActcacheError(f"the tuned-lens format needs every stage, and this lens has {format_stages(lens.stages)}")
-    if folder.has(LENS_FILE) or (folder.has(CONFIG_FILE) and not folder.has(PARAMS_FILE)):
-        raise ActcacheError(f"{folder} holds a lens or a model; give the export a folder of its own")
-    ours = (PROVENANCE_FILE, SUMMARY_FILE, CONFIG_FILE, PARAMS_FILE)
-    for name in folder.names():
-        if name in ours or STAGE_FILE.fullmatch(name):  # A stage left from another export would load as this one's.
-            folder.require_vacant(name, overwrite)
-            folder.remove(name)
-    files = _vlm_mcqa(lens) if format == "vlm-mcqa" else _tuned_lens(lens)
-    Sealed.write(folder, PROVENANCE_FILE, FORMAT_VERSION, describe(lens), files)
+    # A file of either format that stayed from something else would be loaded as this export's.
+    names = [LENS_FILE, PREFIXES_FILE, SUMMARY_FILE, CONFIG_FILE, PARAMS_FILE]
+    output = Output.claim(out, PROVENANCE_FILE, names, overwrite=overwrite, inputs=inputs)
+    output.require_free(filter(STAGE_FILE.fullmatch, output.folder.names()))
+    draft = output.draft()
+    for name, content in _vlm_mcqa(lens) if format == "vlm-mcqa" else _tuned_lens(lens):
+        draft.write(name, content)
+    publish_described(lens, draft, list(draft.digests), {"softcap": lens.readout.softcap})
 
 
 def _vlm_mcqa(lens: TunedLens) -> Files:

@@ -17,11 +17,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from actcache.lenses.settings import FitSettings
 from actcache.lenses.tuned.divergence import Teacher
 from actcache.lenses.tuned.geometry import Geometry
 from actcache.lenses.tuned.lens import Translator
 from actcache.lenses.tuned.precision import for_training
+from actcache.lenses.tuned.settings import FitSettings
 from actcache.lenses.tuned.training import (
     BLOCK_ROWS,
     Fitted,

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 from matplotlib.ticker import PercentFormatter
 
-from actcache.runtime.figures import BLUE, GREY, VERMILION, panels, to_bytes
+from actcache.runtime.messages import printable
+from actcache.runtime.reports.figures import BLUE, GREY, VERMILION, panels, to_bytes
 
 if TYPE_CHECKING:
     from actcache.lenses.tuned.behavior import Behavior
@@ -67,6 +68,6 @@ def draw_behavior(behavior: "Behavior", model: str, lens_name: str) -> bytes:
                 if metric == "margin" and readable is not None:
                     axes.axvline(readable, color=colour, linestyle=":")
     for scheme, axes in zip(schemes, grid[0], strict=True):
-        axes.set_title(scheme, fontsize=10, parse_math=False)
+        axes.set_title(printable(scheme), fontsize=10, parse_math=False)
     grid[0, 0].legend(frameon=False)
     return to_bytes(figure)

@@ -8,20 +8,23 @@ import hashlib
 import io
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from actcache.lenses.files import FORMAT_VERSION, described
+from actcache.lenses.files import FORMAT_VERSION, read_description
 from actcache.lenses.tuned.lens import Translator, Translators, TunedLens
+from actcache.runtime.drafts import finish_publishing
 from actcache.runtime.errors import ActcacheError, DamageError, first_line
-from actcache.runtime.folders import Folder
+from actcache.runtime.folders import Folder, Location
 from actcache.runtime.progress import notify
-from actcache.runtime.sealed import Sealed
-from actcache.store.cache import Cache
+from actcache.runtime.records import Sealed
+from actcache.store.cache import Cache, open
 from actcache.store.readout import Readout
 
 STAGE_FILE = re.compile(r"translator_stage_(\d+)\.pt")
@@ -30,10 +33,24 @@ PARAMS_FILE, CONFIG_FILE = "params.pt", "config.json"
 JACOBIAN_FILE = "lens.pt"
 PROVENANCE_FILE = "actcache.json"
 """Beside an export: the model's identity and what the fit has seen, which those formats have no place for."""
+# Where a run of VLM-MCQA records the final softcap that it chose, beside its folder of translators.
+RUN_MANIFESTS = ("cache/cache_manifest.json", "calibration/calibration.json", "eval/calibration.json")
+# Its published run of this model chose none, under a transformers that applied none.
+PUBLISHED_SOFTCAPS = {"paligemma2_10b_mix": 0.0}
 Reader = Callable[[Folder, Cache], Translators]
 
 
-def find_reader(folder: Folder) -> Callable[[Cache], TunedLens] | None:
+def read_foreign(folder: Folder, readout: Cache | Location | None) -> TunedLens | None:
+    finish_publishing(folder, PROVENANCE_FILE)
+    read = _find_reader(folder)
+    if read is None:
+        return None
+    if readout is None:
+        raise ActcacheError(f"{folder} holds translators without a readout; pass readout=CACHE, of their model")
+    return read(open(readout))
+
+
+def _find_reader(folder: Folder) -> Callable[[Cache], TunedLens] | None:
     if folder.is_file():
         folder, name = folder.parent, folder.name
         if name.endswith(".pt") and name != PARAMS_FILE and not STAGE_FILE.fullmatch(name):
@@ -65,13 +82,35 @@ def _assemble(name: str, reader: Reader, folder: Folder, cache: Cache) -> TunedL
             )
         if not (weight.isfinite().all() and bias.isfinite().all()):
             raise ActcacheError(f"{folder}: the translator of stage {stage} is not finite")
-    if name == "tuned lens" and folder.has(PROVENANCE_FILE):
-        ours = described(Sealed.open(folder, PROVENANCE_FILE, FORMAT_VERSION).fields)
-        lens = TunedLens.on(cache, translators=translators, **ours)
+    provenance = Sealed.find(folder, PROVENANCE_FILE, FORMAT_VERSION) if name == "tuned lens" else None
+    if provenance:
+        lens = TunedLens.on(cache, translators=translators, **read_description(provenance))
         lens.stages_in(cache)
-        return lens
+        return _with_softcap(lens, provenance.fields.get("softcap"), folder)
     notify(f"{folder} records neither its model's weights nor its training data; taking it to be for {model.name}")
-    return TunedLens.on(cache, name, translators)
+    lens = TunedLens.on(cache, name, translators)
+    return _with_softcap(lens, _fitted_softcap(folder), folder) if reader is _vlm_mcqa else lens
+
+
+def _fitted_softcap(translators: Folder) -> float | None:
+    """The softcap that a run of VLM-MCQA fitted with: 0 for none, and None if its files do not say."""
+    runs = [translators, translators.parent] if translators.name == "translators" else [translators]
+    for run, name in product(runs, RUN_MANIFESTS):
+        if run.has(name):
+            try:
+                return float(run.read_json(name)["softcap"] or 0)
+            except (ValueError, KeyError, TypeError):
+                raise ActcacheError(f"{run}/{name} does not give the `softcap` of a run of VLM-MCQA") from None
+    summary = translators.read_json(SUMMARY_FILE) if translators.has(SUMMARY_FILE) else {}
+    return PUBLISHED_SOFTCAPS.get(summary.get("model_key", ""))
+
+
+def _with_softcap(lens: TunedLens, softcap: float | None, folder: Folder) -> TunedLens:
+    if softcap is None or softcap == lens.readout.softcap:
+        return lens
+    cap = f"a softcap of {softcap:g}" if softcap else "no softcap"
+    notify(f"{folder} was fitted with {cap}, unlike this model's readout; it and the final stage are read that way")
+    return replace(lens, readout=replace(lens.readout, softcap=softcap))
 
 
 def _vlm_mcqa(folder: Folder, cache: Cache) -> Translators:

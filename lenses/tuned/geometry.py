@@ -26,12 +26,14 @@ class Geometry:
         teacher = vocabulary.softmax(z, mean=True)
         centre = teacher.mean.mean(0)  # The rows share a large mean, which would swamp their covariance.
         spread = teacher.mean - centre
-        fisher, frequencies = -spread.T @ spread / len(z), []
-        for tile in vocabulary.tiles():
-            frequencies.append(probabilities(tile, tile.logits(z), teacher.logsumexp).mean(0))
-            rows = (tile.weight * tile.gain - centre) * frequencies[-1].sqrt()[:, None]
+        fisher = -spread.T @ spread / len(z)
+        # Made at once: a small result kept from each tile would pin the freed tiles' memory between them.
+        frequencies = z.new_empty(len(vocabulary))
+        for tile, own in zip(vocabulary.tiles(), frequencies.split(vocabulary.tile_shape[1]), strict=True):
+            torch.mean(probabilities(tile, tile.logits(z), teacher.logsumexp), 0, out=own)
+            rows = (tile.weight * tile.gain - centre) * own.sqrt()[:, None]
             fisher.addmm_(rows.T, rows)
-        return cls(vocabulary, torch.cat(frequencies).cpu(), fisher)
+        return cls(vocabulary, frequencies.cpu(), fisher)
 
     def inverse_fisher(self, damping: float) -> Float[Tensor, "d d"]:
         """`damping` is in units of the mean diagonal."""

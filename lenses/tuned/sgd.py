@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from actcache.lenses.settings import FitSettings
 from actcache.lenses.tuned.divergence import Teacher
 from actcache.lenses.tuned.lens import Translator
 from actcache.lenses.tuned.precision import for_training
+from actcache.lenses.tuned.settings import FitSettings
 from actcache.lenses.tuned.training import (
     BLOCK_ROWS,
     Fitted,
@@ -16,12 +16,12 @@ from actcache.lenses.tuned.training import (
     batch_rows,
     fetch,
     hold,
-    scratch_array,
     summarise,
     through_norm,
 )
 from actcache.lenses.tuned.vocabulary import Softmax, Vocabulary
 from actcache.runtime.products import multiply
+from actcache.runtime.scratch import scratch_array
 from actcache.store.cache import Cache
 from actcache.store.readout import Readout
 

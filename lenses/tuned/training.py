@@ -5,8 +5,6 @@ or interrupted. Each chunk is read once, into memory or into a scratch file if i
 """
 
 import math
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,14 +18,13 @@ from torch import Tensor
 from actcache.lenses.tuned.divergence import Teacher, divergence
 from actcache.lenses.tuned.lens import Translator
 from actcache.lenses.tuned.vocabulary import Vocabulary
-from actcache.runtime.errors import ActcacheError
+from actcache.runtime.scratch import scratch_array
 from actcache.runtime.threads import map_ahead
 from actcache.store.cache import Cache
 from actcache.store.chunks import STORED_AS
 from actcache.store.readout import Readout
 from actcache.store.tensors import to_tensor
 
-MEMORY_BYTES = 1 << 28
 BLOCK_ROWS = 4096
 VALIDATION_TOKENS = 1024
 
@@ -58,16 +55,6 @@ class Score(NamedTuple):
 def subsample(cache: Cache, limit: int, seed: int) -> Cache:
     """At most `limit` rows, in random order."""
     return cache.take(np.random.default_rng(seed).permutation(len(cache))[:limit])
-
-
-def scratch_array(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    size = np.prod(shape) * np.dtype(dtype).itemsize
-    if size <= MEMORY_BYTES:
-        return np.empty(shape, dtype)
-    if size > shutil.disk_usage(tempfile.gettempdir()).free:  # A mapped file on a full disk kills the process.
-        raise ActcacheError(f"{tempfile.gettempdir()} has no room for the fit's scratch files; set TMPDIR")
-    with tempfile.TemporaryFile(prefix="actcache-") as file:  # Nameless, so even a kill leaves nothing behind.
-        return np.memmap(file, dtype, "w+", shape=shape)
 
 
 def hold(cache: Cache, stage: int) -> Float[Tensor, "tokens d"]:

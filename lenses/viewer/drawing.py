@@ -11,6 +11,7 @@ from rich.text import Text
 
 from actcache.lenses.viewer.grid import Grid, visible
 from actcache.runtime.errors import ActcacheError
+from actcache.runtime.messages import printable
 
 MOST_DRAWN = 128
 CELL_CHARACTERS = 9
@@ -35,7 +36,7 @@ def draw(grid: Grid, colour: str | None) -> Figure:
     axes.set_yticks(np.arange(len(grid.stages)) + 0.5, list(map(str, grid.stages)), fontsize=8)
     axes.set_ylabel("stage")
     axes.set_title(f"{grid.readings[0].lens.name}: {grid.title}", fontsize=9, parse_math=False)
-    figure.colorbar(mesh, pad=0.01).set_label(name, parse_math=False)
+    figure.colorbar(mesh, pad=0.01).set_label(printable(name), parse_math=False)
     return figure
 
 

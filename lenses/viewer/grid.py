@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,15 +11,18 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-import actcache
+from actcache.lenses.held_out import seen_examples
 from actcache.lenses.lens import Lens
 from actcache.lenses.loading import as_lens
-from actcache.lenses.tuned.lens import LOGIT_LENS, TunedLens, logit_lens
+from actcache.lenses.tuned.lens import LOGIT_LENS, logit_lens
 from actcache.runtime.errors import ActcacheError, require_choice, require_positive
-from actcache.runtime.folders import Folder, Location, local_file
+from actcache.runtime.folders import Location
+from actcache.runtime.messages import printable
+from actcache.runtime.options import checks_options
+from actcache.runtime.outputs import OutputFile
+from actcache.runtime.products import full_precision
 from actcache.runtime.stages import StageSpec, choose_stages
-from actcache.runtime.words import word_key
-from actcache.store.cache import Cache
+from actcache.store.cache import Cache, open
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -45,7 +49,7 @@ class Reading:
     """Of each word that was asked for, from 1."""
 
     def best(self) -> list[list[str]]:
-        return [[self.lens.spell(column) for column in row] for row in self.order[..., 0].tolist()]
+        return [self.lens.spell_all(row) for row in self.order[..., 0].tolist()]
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,10 +69,8 @@ class Grid:
 
     @property
     def title(self) -> str:
-        return (
-            f"{self.readings[0].lens.model.name}, example {self.example_id}"
-            + ", which the lens was fitted on" * self.seen
-        )
+        remark = ", which the lens was fitted on" if self.seen else ""
+        return printable(f"{self.readings[0].lens.model.name}, example {self.example_id}{remark}")
 
     def html(self) -> str:
         """One page that needs nothing else."""
@@ -84,15 +86,15 @@ class Grid:
 
     def save(self, path: Location, *, colour: str | None = None, overwrite: bool = False) -> None:
         """As a page or a figure, by the file's suffix."""
-        from actcache.runtime.figures import to_bytes
+        from actcache.runtime.reports.figures import to_bytes
 
-        target = local_file(path)
-        if (suffix := target.suffix.lower()) == ".html" and colour:
+        suffix = Path(path).suffix.lower()
+        if suffix == ".html" and colour:
             raise ActcacheError("a page has its own menu of colours; leave out --colour")
         require_choice("the file's suffix", suffix, SUFFIXES)
-        Folder.at(target.parent).require_vacant(target.name, overwrite)
+        output = OutputFile.claim(path, overwrite=overwrite)
         content = self.html().encode() if suffix == ".html" else to_bytes(self.figure(colour), suffix[1:])
-        Folder.at(target.parent).write(target.name, content)
+        output.write(content)
 
     def shades(self, colour: str | None = None) -> tuple[np.ndarray, str, tuple[float, float]]:
         """The lens's values to colour by, their name, and the values of the palest and the darkest cell."""
@@ -111,7 +113,9 @@ class Grid:
         )
 
 
+@checks_options
 @torch.no_grad()
+@full_precision()
 def show(
     lens: Lens | Location,
     cache: Cache | Location,
@@ -126,7 +130,7 @@ def show(
     `words` get exact ranks, however low.
     """
     require_positive(last=last)
-    cache = actcache.open(cache)
+    cache = open(cache)
     lens, name = as_lens(lens, cache), str(cache.take(slice(1)).tokens["example_id"][0] if example is None else example)
     view, chosen = cache.select(example_id=name), lens.stages_in(cache)
     view = view.take(slice(-last if last else None, None))
@@ -134,56 +138,51 @@ def show(
         raise ActcacheError(
             f"example {name!r} has {len(view):,} positions, and the limit is {MAX_POSITIONS:,}; pass --last"
         )
-    teacher = (
-        cache.readout(view.states(cache.final_stage)).log_softmax(-1) if cache.final_stage in cache.stages else None
-    )
-    chosen += [cache.final_stage] * (teacher is not None and isinstance(lens, TunedLens))
-    chosen = choose_stages(stages, chosen, f"the {lens.name}, on {cache.folder},")
+    final = view.states(cache.final_stage) if cache.final_stage in cache.stages else None
+    if final is not None and lens.reads_final_stage:
+        chosen.append(cache.final_stage)
+    chosen = choose_stages(stages, chosen, f"the {lens.name}, on {cache.folder},", cache.final_stage)
     plain = logit_lens(cache)
-    tokens = view.tokens.select(["position", "role", "token_id"]).to_pylist()
-    for token in tokens:
-        token["text"] = plain.spell(token.pop("token_id"))
-    lenses = [lens] if lens.name == LOGIT_LENS else [lens, plain]
-    readings = [_read(each, view, chosen, teacher, words, required=each is lens) for each in lenses]
-    return Grid(name, chosen, tokens, view.thumbnails(name), readings, not len(lens.seen.unseen(view)))
-
-
-def _read(
-    lens: Lens, view: Cache, stages: list[int], teacher: Tensor | None, words: Sequence[str], required: bool
-) -> Reading:
-    depth = max(TOP, min(MOST_DEPTH, RANKED_CELLS // (len(stages) * len(view))))
-    columns = {word: spelt for word in words if (spelt := _columns(lens, word))}
-    if required and (unknown := [word for word in words if word not in columns]):
+    texts = plain.spell_all(view.tokens["token_id"].to_pylist())
+    places = view.tokens.select(["position", "role"]).to_pylist()
+    tokens = [place | {"text": text} for place, text in zip(places, texts, strict=True)]
+    if unknown := [word for word in words if not lens.columns_of(word)]:
         raise ActcacheError(f"{unknown[0]!r} is not one of the {lens.name}'s tokens or words")
-    found: list[dict[Any, Tensor]] = []
-    for stage in stages:
-        scores = lens(view.states(stage), stage)
-        order, strengths = scores.topk(min(depth, scores.shape[1])).indices, lens.strengths(scores)
-        cells: dict[Any, Tensor] = {"order": order, "strengths": strengths.gather(1, order[:, :TOP])}
-        cells["probability" if isinstance(lens, TunedLens) else "cosine"] = cells["strengths"][:, 0]
-        if isinstance(lens, TunedLens):
-            logs = scores.log_softmax(-1)
-            cells["entropy"] = -(strengths * logs).sum(-1)
-            if teacher is not None:
-                cells["kl"] = (teacher.exp() * (teacher - logs)).sum(-1).clamp_min(0)
-        found.append(
-            cells | {(word,): 1 + (scores > scores[:, at].amax(1, True)).sum(1) for word, at in columns.items()}
-        )
-    stacked = {name: torch.stack([cells[name] for cells in found]).numpy() for name in found[0]}
-    ranks = {word: stacked.pop((word,)) for word in columns}
-    return Reading(lens, stacked.pop("order"), stacked.pop("strengths"), stacked, ranks)
+    lenses = [lens] if lens.name == LOGIT_LENS else [lens, plain]
+    readings = [_read(each, view, chosen, final, words) for each in lenses]
+    return Grid(name, chosen, tokens, view.thumbnails(name), readings, bool(seen_examples(lens.seen, view).any()))
 
 
-def _columns(lens: Any, word: str) -> list[int]:
-    """A word is its token with a space before it, or as it is written. Which can come next depends on the place."""
-    if not isinstance(lens, TunedLens):
-        return [lens.words.index(word_key(word))] if word_key(word) in lens.words else []
-    spellings = (lens.tokenizer.encode(text, add_special_tokens=False).ids for text in (f" {word.strip()}", word))
-    return [ids[0] for ids in spellings if len(ids) == 1]
+def _read(lens: Lens, view: Cache, stages: list[int], final: Tensor | None, words: Sequence[str]) -> Reading:
+    """A block of positions at a time, since a whole example's scores would take gigabytes."""
+    shape = len(stages), len(view)
+    depth = min(max(TOP, min(MOST_DEPTH, RANKED_CELLS // (len(stages) * len(view)))), lens.column_count)
+    columns = {word: found for word in words if (found := lens.columns_of(word))}
+    reading = Reading(
+        lens=lens,
+        order=np.empty((*shape, depth), np.int64),
+        strengths=np.empty((*shape, min(TOP, depth)), np.float32),
+        measures={},
+        ranks={word: np.empty(shape, np.int64) for word in columns},
+    )
+    states = [view.states(stage) for stage in stages]
+    for start in range(0, len(view), lens.states_at_once):
+        block = slice(start, start + lens.states_at_once)
+        measure = lens.measurer(None if final is None else final[block])
+        for row, stage in enumerate(stages):
+            scores = lens(states[row][block], stage)
+            order = scores.topk(depth).indices
+            reading.order[row, block] = order
+            reading.strengths[row, block] = lens.strengths(scores).gather(1, order[:, :TOP])
+            for name, values in measure(scores).items():
+                reading.measures.setdefault(name, np.empty(shape, np.float32))[row, block] = values
+            for word, own in columns.items():
+                reading.ranks[word][row, block] = 1 + (scores > scores[:, own].amax(1, keepdim=True)).sum(1)
+    return reading
 
 
 def visible(token: str, limit: int = 12) -> str:
     """A token as a short label, with its white space and control characters shown."""
-    text = "".join(character if character.isprintable() else repr(character)[1:-1] for character in token)
+    text = printable(token)
     text = text if text.strip() else "·" * len(text)
     return text if len(text) <= limit else text[: limit - 1] + "…"

@@ -25,7 +25,7 @@ def _reading(reading: Reading) -> dict[str, Any]:
     kind = "<u2" if len(columns) <= 1 << 16 else "<u4"
     return {
         "name": reading.lens.name,
-        "names": [reading.lens.spell(column) for column in columns.tolist()],
+        "names": reading.lens.spell_all(columns.tolist()),
         "order": b64encode(order.astype(kind).tobytes()).decode(),
         "wide": kind == "<u4",
         "depth": reading.order.shape[-1],

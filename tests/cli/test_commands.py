@@ -37,7 +37,7 @@ def test_fit_and_eval_need_neither_transformers_nor_nnsight(text_cache, tmp_path
     fit = run_without(banned, "fit", "tuned", cache, "-o", tmp_path / "lens", "--where", "topic=a,b")
     assert fit.returncode == 0, fit.stderr
     score = run_without(banned, "eval", tmp_path / "lens", cache, "-o", tmp_path, "--where", "topic=c")
-    assert "of 40 groups." in score.stdout, score.stderr
+    assert "of 40 groups, leaving out" in score.stdout, score.stderr
 
 
 def test_help_info_and_bad_data_need_no_torch(text_cache, tmp_path):

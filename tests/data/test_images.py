@@ -3,12 +3,12 @@ import pytest
 from PIL import Image
 
 from actcache import ActcacheError
-from actcache.data.images import ImageFile, load_image
+from actcache.data.images import ImageFinder, load_image
 
 
 def reloaded(image, path, **options):
     image.save(path, **options)
-    return load_image(ImageFile(str(path), ""))
+    return load_image(ImageFinder(path.parent).find(path))
 
 
 def palette():

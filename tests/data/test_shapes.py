@@ -48,12 +48,12 @@ def test_seeded_and_never_overwritten(tmp_path):
     a, b, c = (lines(actcache.data.make_shapes(tmp_path / name, n, seed=seed)) for name, (n, seed) in settings.items())
     assert a == b[:24]
     assert [v["objects"] for v in a] != [v["objects"] for v in c]
-    with pytest.raises(actcache.ActcacheError, match="--overwrite"):
+    with pytest.raises(actcache.ActcacheError, match="overwrite=True"):
         actcache.data.make_shapes(tmp_path / "a", 2)
 
 
 def test_items_with_an_empty_list_of_images_keep_their_variants_together(tmp_path):
-    (tmp_path / "items.jsonl").write_text(json.dumps({"question": "?", "options": [1, 2], "answer": 1, "images": []}))
+    (tmp_path / "items.jsonl").write_text(json.dumps({"question": "?", "options": [1, 2], "answer": 2, "images": []}))
     actcache.data.make_variants(tmp_path / "items.jsonl", tmp_path / "out.jsonl")
     assert {json.loads(line)["group"] for line in (tmp_path / "out.jsonl").read_text().splitlines()} == {"0"}
     with pytest.raises(actcache.ActcacheError, match="not a URL"):

@@ -67,7 +67,7 @@ BAD = [
     ("a.jsonl", '{"text": "a"}\n\n{"text": }', r"a.jsonl, line 3: it is not valid JSON"),
     ("a.jsonl", "\n \n", r"a.jsonl is empty"),
     ("a.jsonl", "[1]", r"line 1: a record must be an object"),
-    ("a.jsonl", '{"question": "a"}', r"line 1: it needs exactly one.*has `question`.*--column"),
+    ("a.jsonl", '{"question": "a"}', r"line 1: it needs exactly one.*has `question`.*columns="),
     ("a.jsonl", '{"text": "a", "prompt": "b"}', r"line 1: it needs exactly one"),
     ("a.jsonl", '{"text": " "}', r"line 1: `text` is empty"),
     ("a.jsonl", '{"text": 3}', r"line 1: `text` must be a string"),

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from actcache import ActcacheError, words
-from actcache.data.words import generation
+from actcache.data.words import endpoint
 from tests.cli.test_commands import run
 from tests.conftest import sentences
 
@@ -28,7 +28,7 @@ def test_a_vocabulary_keeps_ceiling_phrases_apart(tiny, tmp_path):
         ("horse racing", ["horse", "racing"], False),
     ]
     assert "2 of 2" in run("words", "coverage", tmp_path, tmp_path / "extra.txt").stdout
-    with pytest.raises(ActcacheError, match="--ceiling"):
+    with pytest.raises(ActcacheError, match="`ceiling`"):
         words.make_vocabulary(tmp_path / "other", top=5, extra=["horse racing"])
 
 
@@ -45,7 +45,7 @@ def test_mined_passages_keep_the_rules(tmp_path):
         assert 6 <= len(row["t"].split()) <= 8
         assert row.get("ceiling", False) == (row["w"] == "red table")
     assert words.check(tmp_path / "out.jsonl") == (3, 15, 5, 5, [])
-    with pytest.raises(ActcacheError, match="lower --per-word"):
+    with pytest.raises(ActcacheError, match="lower `per_word`"):
         words.mine(corpus, ["rare"], tmp_path / "none.jsonl")
 
 
@@ -94,7 +94,7 @@ def server(monkeypatch):
 
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(generation, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0)
     lock = threading.Lock()
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.script, server.keys = [], []
@@ -146,3 +146,27 @@ def test_a_failing_endpoint_stops_the_run_and_never_shows_the_key(status, reques
     with pytest.raises(ActcacheError, match=message) as caught:
         words.generate(["cat"], tmp_path / "a.jsonl", max_requests=99, concurrency=1, **server.options)
     assert (len(server.keys), "sk-secret" in str(caught.value)) == (requests, False)
+
+
+PASSAGES = json.dumps({"passages": [f"Here are {n} more words before the cat came." for n in range(5)]})
+
+
+@pytest.mark.parametrize(
+    ("script", "requests"),
+    [
+        ([reply(f'<think>Say ["a"] or [1]?</think>{PASSAGES}')], 1),
+        ([reply(PASSAGES[:-12])], 1),
+        ([(200, '{"error": {"code": 502, "message": "upstream"}}')] * 4 + [reply(PASSAGES)], 5),
+    ],
+)
+def test_each_kind_of_reply_is_read_for_what_it_is(script, requests, server, tmp_path):
+    server.script = list(script)
+    assert words.generate(["cat"], tmp_path / "a.jsonl", max_requests=9, **server.options) == (1, 4, [])
+    assert len(server.keys) == requests
+
+
+def test_a_word_that_the_filter_declines_stops_nothing_and_is_not_asked_again(server, tmp_path):
+    server.script = [(400, '{"error": {"code": "content_filter", "message": "no"}}')]
+    for _ in range(2):
+        written = words.generate(["cat", "dog"], tmp_path / "a.jsonl", max_requests=9, concurrency=1, **server.options)
+        assert (written, len(server.keys)) == ((1, 4, ["cat"]), 3)

@@ -12,30 +12,28 @@ from actcache import ActcacheError
 from actcache.data.images import ImageFinder
 from actcache.heads.backbones import load_backbone
 from actcache.heads.datasets import Item
-from actcache.heads.features import Features
 from actcache.heads.questions import Question, State
 from actcache.heads.sequences import Sequences, option_orders
 from actcache.heads.settings import HeadSettings
+from actcache.tracing.features import ImageFeatures
 from actcache.tracing.settings import ModelSettings
 from tests.heads.conftest import CHOICE, NOUL, QUESTIONS, SCORE
 
 
 def text_of(head, ids):
-    return "".join(head.sequences.encoder.tokenizer.pieces(list(ids)))
+    return "".join(head.sequences.encoder.tokenizer.spell(list(ids)))
 
 
 @pytest.mark.real
 def test_the_golden_ids(images, tmp_path):
     encoder = load_backbone("HuggingFaceTB/SmolVLM-256M-Instruct", ModelSettings(), None).checkpoint.encoder
     sequences = Sequences(encoder, HeadSettings(), masked=False)
-    state = State.parse(
-        {"image": images[0], "images": images[2:3], "context": "a note"}, ImageFinder(tmp_path, tmp_path)
-    )
+    state = State.parse({"image": images[0], "images": images[2:3], "context": "a note"}, ImageFinder(tmp_path))
     question = Question.parse({"type": "choice", "instructions": "What color?", "criteria": ["red", "blue"]})
     rest = [39428, 9001, 1799, 476, 81, 4109, 23597, 198, 17207, 1962, 42, 1812, 2380, 47, 49279, 198, 9519, 9531, 42]
     rest += [20667, 42, 198, 29, 2382, 198, 29, 4461, 198]
     for count in (2, 0, 1):
-        row = sequences.lay_out(encoder.look(list(state.images[:count])), state.text, question).row([0, 1])
+        row = sequences.lay_out(encoder.process_images(list(state.images[:count])), state.text, question).row([0, 1])
         assert row.ids.tolist() == [1, 11126, 42, *[49189, 49152, *[49190] * 64, 49189] * count, *rest]
     assert (row.markers.tolist(), row.starts[[0, -1]].tolist()) == ([94, 97], [92, 98])
 
@@ -110,12 +108,12 @@ def test_the_schema(heads, images, tmp_path):
         ["type", "score", "legend", "probabilities", "confidence"],
         ["type", "noul", "confidence"],
     ]
-    parsed = State.parse(state, ImageFinder(tmp_path, tmp_path))
+    parsed = State.parse(state, ImageFinder(tmp_path))
     items = [Item(parsed, Question.parse(question)) for question in QUESTIONS.values()]
     pairs = [(item, order) for item in items for order in option_orders(len(item.question.names), 3)]
-    with Features(head.backbone) as features:
-        p = (torch.stack(list(head.stream(pairs[3:6], features))).mean(0) / 0.1).softmax(0)
-        rows = [head.lay_out(item, features).row(order).ids for item, order in pairs]
+    features = ImageFeatures(head.backbone, lasting=True)
+    p = (torch.stack(list(head.stream(pairs[3:6], features))).mean(0) / 0.1).softmax(0)
+    rows = [head.lay_out(item, features).row(order).ids for item, order in pairs]
     assert parsed.text == '{"context": "é"}'
     assert score["score"] == pytest.approx((p @ torch.arange(4.0)).item(), abs=2e-4)
     assert score["confidence"] == pytest.approx(1 + (p @ p.log()).item() / np.log(4), abs=2e-4)

@@ -9,13 +9,13 @@ from PIL import Image
 
 from actcache import ActcacheError
 from actcache.data.images import ImageFinder
-from actcache.heads import features as storing
 from actcache.heads.datasets import Item
-from actcache.heads.features import Features
 from actcache.heads.optimiser import unfreeze
 from actcache.heads.questions import Question, State
 from actcache.heads.reading import Shown
 from actcache.heads.settings import TYPES, TrainSettings
+from actcache.tracing import features as storing
+from actcache.tracing.features import ImageFeatures
 from tests.families import TEXT_FAMILIES, VISION_FAMILIES
 from tests.heads.conftest import CHOICE, NOUL, SCORE, new_head
 
@@ -25,7 +25,7 @@ CAUSAL = [family for family in [*VISION_FAMILIES, *TEXT_FAMILIES] if family != "
 
 def pairs_about(images, tmp_path):
     """Two orders begin with the same option. The states have no image, one, and two."""
-    finder = ImageFinder(tmp_path, tmp_path)
+    finder = ImageFinder(tmp_path)
     states = [State.parse({"images": shown, "context": "x"}, finder) for shown in ([], images[:1], images[1:3])]
     asked = [(CHOICE, (0, 1, 2)), (CHOICE, (0, 2, 1)), (SCORE, (3, 1, 0, 2)), (NOUL, (1, 0))]
     return [(Item(state, Question.parse(question)), order) for state in states for question, order in asked]
@@ -34,7 +34,7 @@ def pairs_about(images, tmp_path):
 def plain_logits(head, module, item, order):
     """The published design: one whole row through transformers, then stock encoder layers over all of it."""
     encoder = head.sequences.encoder
-    visuals = encoder.look(list(item.state.images))
+    visuals = encoder.process_images(list(item.state.images))
     row = head.sequences.lay_out(visuals, item.state.text, item.question).row(order)
     inputs = encoder.wrap(row.ids, visuals).inputs() if visuals else {"input_ids": torch.tensor(row.ids)[None]}
     if head.settings.option_attention == "block":
@@ -54,9 +54,9 @@ def plain_logits(head, module, item, order):
 def test_shared_logits_equal_one_row_at_a_time(family, attention, heads, tiny, images, tmp_path):
     head, module = heads(family, attention), transformers.AutoModel.from_pretrained(tiny(family))
     pairs = pairs_about(images if head.backbone.checkpoint.sees_images else [], tmp_path)
-    with Features(head.backbone) as features:
-        for logits, pair in zip(head.stream(pairs, features), pairs, strict=True):
-            assert torch.allclose(logits, plain_logits(head, module, *pair), atol=2e-5)
+    features = ImageFeatures(head.backbone, lasting=True)
+    for logits, pair in zip(head.stream(pairs, features), pairs, strict=True):
+        assert torch.allclose(logits, plain_logits(head, module, *pair), atol=2e-5)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -67,6 +67,7 @@ def test_shared_logits_equal_one_row_at_a_time(family, attention, heads, tiny, i
 )
 def test_gradients_equal_plain_pytorchs(family, attention, mode, checkpointing, tiny, images, tmp_path, monkeypatch):
     monkeypatch.setattr(storing, "MEMORY_BYTES", 0 if checkpointing else 1 << 30)
+    monkeypatch.setattr(storing, "DEVICE_BYTES", 0)
     head, module = new_head(tiny(family), attention), transformers.AutoModel.from_pretrained(tiny(family))
     pairs, calls = pairs_about(images if family != "gpt2" else [], tmp_path), []
     sum(plain_logits(head, module, *pair).square().sum() for pair in pairs).backward()
@@ -74,10 +75,10 @@ def test_gradients_equal_plain_pytorchs(family, attention, mode, checkpointing, 
     head.network.zero_grad()
     trained = unfreeze(head, TrainSettings(mode, last_n=2, checkpointing=checkpointing))
     last = head.backbone.module.get_submodule(head.backbone.anatomy.layers)[-1]
-    with Features(head.backbone, connector_trains=mode == "full") as features:
-        logits = head.logits(pairs, features)
-        last.mlp.register_forward_pre_hook(lambda *_: calls.append(1))
-        logits[logits > -1e3].square().sum().backward()
+    features = ImageFeatures(head.backbone, connector_trains=mode == "full", lasting=True)
+    logits = head.logits(pairs, features)
+    last.mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+    logits[logits > -1e3].square().sum().backward()
     assert bool(calls) == checkpointing
     ours = [value.grad for value in (*head.network.parameters(), *trained.values())]
     for found, wanted in zip(ours, [*expected, *(module.get_parameter(name).grad for name in trained)], strict=True):
@@ -90,11 +91,11 @@ def test_gradients_equal_plain_pytorchs(family, attention, mode, checkpointing, 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "gemma3"])
 @pytest.mark.parametrize("attention", ["causal", "block", "parallel"])
 def test_who_sees_a_change_in_the_middle_option(attention, family, heads, images, tmp_path):
-    head, state = heads(family, attention), State.parse({"image": images[0]}, ImageFinder(tmp_path, tmp_path))
-    with Features(head.backbone) as features:
-        items = [Item(state, Question.parse(CHOICE | {"criteria": ["a", middle, "d"]})) for middle in "bc"]
-        rows = [head.lay_out(item, features).row([0, 1, 2]) for item in items]
-        first, second = (next(head.reader.read([Shown(state.images, row)], features))[1] for row in rows)
+    head, state = heads(family, attention), State.parse({"image": images[0]}, ImageFinder(tmp_path))
+    features = ImageFeatures(head.backbone, lasting=True)
+    items = [Item(state, Question.parse(CHOICE | {"criteria": ["a", middle, "d"]})) for middle in "bc"]
+    rows = [head.lay_out(item, features).row([0, 1, 2]) for item in items]
+    first, second = (head.reader.read([Shown(state.images, row)], features)[0] for row in rows)
     changed = (first - second).abs().amax(1) > 1e-5
     assert not changed[: rows[0].starts[0]].any()
     assert changed[rows[0].markers].tolist() == [attention == "block", True, attention != "parallel"]
@@ -104,8 +105,8 @@ def test_who_sees_a_change_in_the_middle_option(attention, family, heads, images
 def test_parallel_is_order_invariant(family, heads, images, tmp_path):
     item = pairs_about(images, tmp_path)[6][0]
     for attention in ("parallel", "block"):
-        with Features((head := heads(family, attention)).backbone) as features:
-            first, second = head.stream([(item, (0, 1, 2, 3)), (item, (2, 0, 3, 1))], features)
+        features = ImageFeatures((head := heads(family, attention)).backbone, lasting=True)
+        first, second = head.stream([(item, (0, 1, 2, 3)), (item, (2, 0, 3, 1))], features)
         assert torch.allclose(first, second, atol=1e-5) == (attention == "parallel")
 
 

@@ -15,11 +15,11 @@ from PIL import Image
 
 from actcache import ActcacheError
 from actcache.heads import calibrate, evaluate, load, train, training
-from actcache.heads.datasets import read_items
 from actcache.heads.metrics import Answers, fit_temperatures
 from actcache.heads.objective import cross_entropy, policy_loss
 from actcache.heads.sampling import draw
 from tests.cli.test_commands import run
+from tests.conftest import questions_in
 from tests.heads.conftest import CHOICE, NOUL, QUESTIONS, SCORE, new_head
 
 QUICK = {"dtype": "float32", "steps": 4, "batch": 4, "validate_every": 2}
@@ -137,8 +137,10 @@ def test_the_tower_runs_once_for_each_image(tiny, colours, monkeypatch):
 
 
 def test_datasets_are_mixed_by_weight_in_random_orders(tmp_path):
-    small = read_items([{"state_text": str(n), "question": NOUL, "label": True} for n in range(3)], tmp_path)
-    large = read_items([{"state_text": str(n // 4), "question": CHOICE, "label": "tan"} for n in range(400)], tmp_path)
+    small = questions_in([{"state_text": str(n), "question": NOUL, "label": True} for n in range(3)], tmp_path)
+    large = questions_in(
+        [{"state_text": str(n // 4), "question": CHOICE, "label": "tan"} for n in range(400)], tmp_path
+    )
     drawn = list(islice(draw([small, large], [1, 3], 0), 8000))
     assert sum(item in small for item, _ in drawn) == pytest.approx(2000, rel=0.1)
     assert len(Counter(tuple(order) for _, order in drawn)) == 2 + 6
@@ -164,7 +166,9 @@ def test_datasets_are_mixed_by_weight_in_random_orders(tmp_path):
 def test_a_bad_row_is_named_before_the_model_loads(change, message):
     good = {"question": SCORE, "label": 1, "target": [1, 2, 1, 0]}
     with pytest.raises(ActcacheError, match=f"row 2: .*{message}"):
-        train("no/model", [good, good | change])
+        train(
+            "no/model", [good | {"state_text": "a"}, good | {"state_text": None if "text" in change else "a"} | change]
+        )
 
 
 def test_temperatures_and_ece_on_known_answers():

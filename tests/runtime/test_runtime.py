@@ -4,19 +4,21 @@ import pytest
 
 from actcache import ActcacheError
 from actcache.runtime.folders import Folder
-from actcache.runtime.splits import split_groups
 from actcache.runtime.stages import choose_stages, format_stages
+from actcache.stats.splits import Origins, split_examples
+from tests.conftest import split_groups
 
 
 def test_stage_lists():
-    assert choose_stages("8, 0,20-22,21", range(30), "it") == [0, 8, 20, 21, 22]
+    assert choose_stages("8, 0,20-22,21", range(30), "it", 29) == [0, 8, 20, 21, 22]
+    assert choose_stages("-30,-3--1", range(30), "it", 29) == [0, 27, 28, 29]
     assert format_stages([0, 8, 20, 21, 22]) == "0,8,20-22"
 
 
-@pytest.mark.parametrize("spec", ["30", "0-99999999999999", "-1", "5-2", "a", "", "1,,2", [], [-1]])
+@pytest.mark.parametrize("spec", ["30", "0-99999999999999", "-31", "5-2", "a", "", "1,,2", [], [-31], [1.5]])
 def test_bad_stage_lists(spec):
     with pytest.raises(ActcacheError, match="stage"):
-        choose_stages(spec, range(30), "it")
+        choose_stages(spec, range(30), "it", 29)
 
 
 @pytest.mark.parametrize("count", [3, 4, 100])
@@ -44,15 +46,5 @@ def test_the_first_writer_wins(hard_links, tmp_path, monkeypatch):
 
 
 def test_ties_are_transitive():
-    split = split_groups("abcdef", 0, ties=[("d", "x"), ("c", "b"), ("x", "c"), ("a", "d")])
+    split = split_examples(Origins.of(list("abcdef"), [["1"], ["2"], ["2", "3"], ["3", "1"], ["4"], []]), 0)
     assert sorted(map(sorted, split)) == [["a", "b", "c", "d"], ["e"], ["f"]]
-
-
-def test_overwrite_replaces_only_the_same_kind_of_thing(tmp_path):
-    folder = Folder.at(tmp_path)
-    folder.write("lens.json", b"{}")
-    folder.require_room("lens", overwrite=True)
-    with pytest.raises(ActcacheError, match="--overwrite"):
-        folder.require_room("lens", overwrite=False)
-    with pytest.raises(ActcacheError, match="is a lens; give the head"):
-        folder.require_room("head", overwrite=True)

@@ -2,14 +2,14 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow.compute as pc
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 import actcache
 from actcache import ActcacheError
-from actcache.store import batches, chunks, parts
-from actcache.store.tensors import to_stored
+from actcache.store import batches, parts
 from tests.conftest import sentences
 
 
@@ -90,9 +90,15 @@ def test_a_later_format_is_refused(text_cache, tmp_path):
         actcache.open(tmp_path)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("sign", [1, -1])
-def test_finiteness_from_the_bits(dtype, sign):
-    for value in (0.0, torch.finfo(dtype).max, torch.inf, torch.nan):
-        values = torch.tensor([1.0, -1.0, value], dtype=dtype).copysign(torch.tensor([1, -1, sign], dtype=dtype))
-        assert chunks.finite(to_stored(values)) == bool(values.isfinite().all())
+@pytest.mark.parametrize("rows", [[20, 3], [5, 5, 1, 5], []])
+def test_every_table_follows_the_view(rows, text_cache):
+    view = text_cache().select(last=True).take(rows)
+    assert view.examples["n"].to_pylist() == rows
+    assert view.choices["example_id"].to_pylist() == view.tokens["example_id"].to_pylist()
+
+
+def test_many_values_are_selected_in_one_pass(text_cache, monkeypatch):
+    cache, calls, equal = text_cache(), [], pc.equal
+    monkeypatch.setattr(pc, "equal", lambda *arguments: calls.append(1) or equal(*arguments))
+    assert cache.select(example_id=list(map(str, range(100)))).examples["n"].to_pylist() == list(range(100))
+    assert len(calls) < 100

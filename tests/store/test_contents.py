@@ -5,20 +5,21 @@ import pytest
 
 import actcache
 from actcache.runtime.folders import Folder
-from actcache.store import parts
-from actcache.store.header import Header, ModelIdentity
+from actcache.runtime.identity import ModelIdentity
+from actcache.store import parts, writer
+from actcache.store.header import Header
 from actcache.store.manifest import Manifest
-from actcache.store.writer import begin
+from actcache.store.output import begin
 
 
 def entry(number, size):
     """Each state is its own address: stage, example, position."""
     at = np.arange(size)
     tokens = {"position": at, "last": at == size - 1, "causal": at >= 0, "trainable": at >= 0}
-    tokens |= dict.fromkeys(("token_id", "role", "next_token_id"), 0 * at)
+    tokens |= dict.fromkeys(("token_id", "role", "next_token_id", "prefix"), 0 * at)
     row = dict.fromkeys(("example_id", "digest", "group"), str(number)) | {"subjects": [], "columns": "{}"}
     states = np.array([[[stage, number, position] for position in at] for stage in (0, 1)], np.float32)
-    return parts.Entry(row, tokens, states, {})
+    return writer.StoredExample(row, tokens, states, at, {})
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -31,7 +32,10 @@ def test_rows_are_found_wherever_they_are_stored(seed, tmp_path, monkeypatch):
     stored = rng.permutation([*range(len(sizes)), *rng.integers(0, len(sizes), 8)])
     for some in np.array_split(stored, rng.integers(1, 9)):
         monkeypatch.setattr(parts, "CHUNK_ROWS", int(rng.integers(1, 40)))
-        parts.write_part(folder, header, [entry(number, sizes[number]) for number in some], bool(rng.integers(2)))
+        commit = writer.write_part(
+            folder, header, [entry(number, sizes[number]) for number in some], bool(rng.integers(2))
+        )
+        commit()
 
     monkeypatch.undo()
     cache = actcache.open(tmp_path)

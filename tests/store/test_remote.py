@@ -18,7 +18,8 @@ from werkzeug.serving import make_server
 
 import actcache
 from actcache import ActcacheError
-from actcache.store import parts, spool
+from actcache.runtime.scratch import ByteStore
+from actcache.store import parts
 from tests.cli.test_commands import run
 from tests.conftest import sentences
 from tests.heads.conftest import QUESTIONS
@@ -97,7 +98,7 @@ def test_fits_fetch_each_chunk_once_and_survive_5xx(bucket, loaded, monkeypatch)
     fetched = [count for path, count in bucket.downloads.items() if "/cache/" in path and "/states/c." in path]
     assert (len(fetched) >= 6, set(fetched), bucket.requests > 80) == (True, {1}, True)
     fs = cache.folder.fs
-    assert not [path for path in fs.find("bucket") if SECRET.encode() in fs.cat_file(path) or "unfinished" in path]
+    assert not [path for path in fs.find("bucket") if SECRET.encode() in fs.cat_file(path) or ".actcache" in path]
 
 
 def test_a_head_lives_on_s3(bucket, tiny, tmp_path):
@@ -129,8 +130,8 @@ def test_errors_are_one_line_and_hold_no_credential():
         assert (result.exit_code, result.stderr.count("\n"), SECRET in result.stderr) == (1, 1, False)
 
 
-def test_the_spool_never_returns_what_was_overwritten():
-    ring, generator = spool.Spool(100), torch.Generator().manual_seed(0)
+def test_the_byte_store_never_returns_what_was_overwritten():
+    ring, generator = ByteStore(file_bytes=100), torch.Generator().manual_seed(0)
     contents = {
         str(n): bytes([n]) * size for n, size in enumerate(torch.randint(1, 60, (200,), generator=generator).tolist())
     }

@@ -62,7 +62,7 @@ def test_a_card_is_written_but_never_over_the_users_own(source, tmp_path):
 
 def forge(folder, **changes):
     """With a checksum that matches, as a stranger could."""
-    write_group(folder, read_group(folder) | changes)
+    write_group(folder, read_group(folder)[0] | changes, version=2)
 
 
 @pytest.mark.parametrize(
@@ -84,14 +84,14 @@ def test_a_part_cannot_declare_what_it_does_not_have(changes, source):
 
 @pytest.mark.parametrize("changes", [{"width": 10**9}, {"layers": 10**12}, {"layers": 2}])
 def test_a_header_cannot_declare_any_size(changes, source):
-    forge(source.folder, model=read_group(source.folder)["model"] | changes)
+    forge(source.folder, model=read_group(source.folder)[0]["model"] | changes)
     with pytest.raises(ActcacheError, match=r"limits|declares"):
         actcache.open(source.folder.path)
 
 
 def test_a_table_or_a_chunk_cannot_expand_without_bound(source):
     part = next(part for part in source.contents.parts if part.compressed)
-    part.folder.write("states/c.0.0.0", chunks.encode(torch.zeros(1 << 22).numpy(), compress=True))
+    part.folder.write("states/c.0.0.0", chunks.Chunk((1 << 11, 1 << 11), "float32").encoded(compress=True))
     with pytest.raises(ActcacheError, match="checksum"):
         source.states(0)
     table = part.table("examples.parquet")

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import actcache
-from tests.conftest import sentences
+from tests.conftest import checked_shapes, sentences
 from tests.families import TEXT_FAMILIES, UNLISTED_FAMILIES, VISION_FAMILIES
 from tests.plain import Plain, relative_error
 
@@ -53,8 +53,8 @@ def test_vision_family_equals_plain_forward(family, tiny, loaded, images, tmp_pa
     records, model = image_records(images, family), loaded(family)
     cache = actcache.extract(model, records, tmp_path, positions="all")
     Plain(tiny(family)).assert_matches(cache, records)
-    assert all(model.verdicts.values())
-    assert any(shape.shared and shape.images for shape in model.verdicts) == (family != "paligemma2")
+    assert all(checked_shapes(model).values())
+    assert any(shape.shares and shape.images for shape in checked_shapes(model)) == (family != "paligemma2")
     assert cache.causal == (family != "paligemma2")
 
 
@@ -63,8 +63,8 @@ def test_text_family_equals_plain_forward(family, tiny, loaded, tmp_path):
     plain, model = Plain(tiny(family)), loaded(family)
     records = text_records(chat=plain.processor.chat_template)
     plain.assert_matches(actcache.extract(model, records, tmp_path), records)
-    assert all(model.verdicts.values())
-    assert {shape.shared for shape in model.verdicts} == {True, False}
+    assert all(checked_shapes(model).values())
+    assert {shape.shares for shape in checked_shapes(model)} == {True, False}
 
 
 @pytest.mark.parametrize("family", UNLISTED_FAMILIES)
@@ -92,7 +92,7 @@ def test_bfloat16_is_stored_as_computed(family, loaded, images, tmp_path):
     assert half.states(4).dtype == torch.bfloat16
     assert 0 < relative_error(half.states(4), full.states(4)) < 0.1
     assert half.header.model.weights == full.header.model.weights
-    assert all(loaded(family, "bfloat16").verdicts.values())
+    assert all(checked_shapes(loaded(family, "bfloat16")).values())
 
 
 DELIMITERS = {

@@ -138,7 +138,7 @@ def test_the_edits_on_plain_tensors():
     with pytest.raises(ActcacheError, match="while generating"):
         actcache.steer(h[:, :1], a, where=where)
     with pytest.raises(ActcacheError, match="the donor is"):
-        actcache.patch(h, h[0], where)
+        actcache.patch(h, h[:, :, 1:], where)
 
 
 def test_a_text_is_looked_for_within_the_roles_and_as_a_whole_word(loaded):

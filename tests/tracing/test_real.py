@@ -5,6 +5,7 @@ import json
 import pytest
 
 import actcache
+from tests.conftest import checked_shapes
 from tests.plain import Plain
 
 pytestmark = pytest.mark.real
@@ -18,7 +19,7 @@ def test_smolvlm_equals_plain_forward(tmp_path):
     model = actcache.load_model(SMOLVLM, dtype="float32", processor={"do_image_splitting": False})
     cache = actcache.extract(model, records, tmp_path / "cache")
     Plain(SMOLVLM, do_image_splitting=False).assert_matches(cache, records)
-    assert [(shape.shared, verdict) for shape, verdict in model.verdicts.items()] == [(True, True)]
+    assert [(shape.shares, verdict) for shape, verdict in checked_shapes(model).items()] == [(True, True)]
     assert len(cache.info()["revision"]) == 40
 
 

@@ -5,7 +5,7 @@ import torch
 
 import actcache
 from actcache.tracing import packing
-from actcache.tracing.model import Model
+from actcache.tracing.features import ImageFeatures
 from actcache.tracing.runner import Runner
 from tests.conftest import sentences
 from tests.plain import Plain
@@ -20,13 +20,13 @@ def records(images):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_self_check_catches_a_wrong_mask(dtype, tiny, records, tmp_path, monkeypatch, capsys):
-    right = packing._mask
+    right = packing._tree_mask
 
     def merely_causal(*arguments):
         mask = right(*arguments)
         return torch.full_like(mask, torch.finfo(mask.dtype).min).triu(1)
 
-    monkeypatch.setattr(packing, "_mask", merely_causal)
+    monkeypatch.setattr(packing, "_tree_mask", merely_causal)
     cache = actcache.extract(tiny("idefics3"), records, tmp_path, dtype=dtype)
     assert "differ from a plain forward pass" in capsys.readouterr().err
     if dtype == "float32":
@@ -34,8 +34,8 @@ def test_the_self_check_catches_a_wrong_mask(dtype, tiny, records, tmp_path, mon
 
 
 def test_a_forgotten_window_is_caught_when_a_prompt_first_outgrows_it(tiny, tmp_path, monkeypatch, capsys):
-    right, model = packing._mask, actcache.load_model(tiny("gemma2"), dtype="float32")
-    monkeypatch.setattr(packing, "_mask", lambda trees, strands, kind, _, like: right(trees, strands, kind, None, like))
+    right, model = packing._tree_mask, actcache.load_model(tiny("gemma2"), dtype="float32")
+    monkeypatch.setattr(packing, "_tree_mask", lambda *arguments: right(*arguments[:-1], None))
     records = [{"text": "abcdef 1"}, {"text": "abcdef 2"}]
     actcache.extract(model, records, tmp_path)
     assert "differ" not in capsys.readouterr().err
@@ -46,8 +46,7 @@ def test_a_forgotten_window_is_caught_when_a_prompt_first_outgrows_it(tiny, tmp_
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "paligemma2"])
 def test_a_model_that_cannot_reuse_features_runs_plainly(family, tiny, records, tmp_path, monkeypatch):
-    right = Model.decoder_inputs
-    monkeypatch.setattr(Model, "decoder_inputs", lambda model, prompt, *reused: {} if reused else right(model, prompt))
+    monkeypatch.setattr(ImageFeatures, "of", lambda *_: {}["pooler_output"])
     cache = actcache.extract(tiny(family), records, tmp_path, dtype="float32")
     Plain(tiny(family)).assert_matches(cache, records)
     assert cache.causal == (family != "paligemma2")
@@ -80,14 +79,14 @@ def test_out_of_memory_halves_the_batch(tiny, loaded, tmp_path, capsys):
 
 
 def test_out_of_memory_while_embedding_images_is_survived_too(tiny, loaded, records, tmp_path, monkeypatch):
-    strands = Runner._strands
+    strands = Runner._decoder_inputs
 
     def scarce(runner, prompts):
         if len(prompts) > 2:
             raise torch.OutOfMemoryError
         return strands(runner, prompts)
 
-    monkeypatch.setattr(Runner, "_strands", scarce)
+    monkeypatch.setattr(Runner, "_decoder_inputs", scarce)
     Plain(tiny("qwen3_vl")).assert_matches(actcache.extract(loaded("qwen3_vl"), records, tmp_path), records)
 
 

@@ -10,7 +10,7 @@ def test_each_node_is_one_distinct_prefix_of_one_family(seed):
     tokens = [rng.choice([0, 256], rng.integers(1, 9)) for _ in range(40)]
     families = [("a", "b", None)[at] for at in rng.integers(0, 3, 40)]
     budget = int(rng.integers(2, 60))
-    trees = grow_trees(tokens, families, budget)
+    trees = grow_trees(tokens, families, [9 if family else 0 for family in families], budget)
     batched = [tree for batch in batch_trees(trees, budget, 8) for tree in batch]
     assert sorted(member for tree in batched for member in tree.members) == list(range(40))
     for tree in trees:
@@ -27,5 +27,10 @@ def test_each_node_is_one_distinct_prefix_of_one_family(seed):
 
 def test_a_shared_prefix_is_paid_for_once_and_a_tree_is_capped():
     tokens = [np.r_[np.arange(100), [number] * 10] for number in range(200, 212)]
-    assert [tree.size for tree in grow_trees(tokens, ["image"] * 12, budget=2048)] == [220]
-    assert [tree.size for tree in grow_trees(tokens, ["image"] * 12, budget=100)] == [160, 160]
+    assert [tree.size for tree in grow_trees(tokens, ["image"] * 12, [110] * 12, budget=2048)] == [220]
+    assert [tree.size for tree in grow_trees(tokens, ["image"] * 12, [110] * 12, budget=100)] == [160, 160]
+
+
+def test_a_prompt_shares_nothing_after_its_fork():
+    (tree,) = grow_trees([np.arange(10)] * 3, [""] * 3, [10, 6, 10], budget=100)
+    assert [len(np.intersect1d(tree.paths[1], tree.paths[other])) for other in (0, 2)] == [6, 6]

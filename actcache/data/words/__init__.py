@@ -1,25 +1,10 @@
 """Vocabularies and passages for the template lens."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from actcache.runtime.lazy import lazy_exports
+# The names are those of the stub beside this file. Each is imported on first use, so `--help` never waits for torch.
+__getattr__, _, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-if TYPE_CHECKING:
-    from actcache.data.words.generation import generate as generate
-    from actcache.data.words.lists import coverage as coverage
-    from actcache.data.words.lists import make_vocabulary as make_vocabulary
-    from actcache.data.words.lists import read_words as read_words
-    from actcache.data.words.mining import mine as mine
-    from actcache.data.words.passages import check as check
 
-__getattr__, __dir__ = lazy_exports(
-    __name__,
-    {
-        "generate": "generation",
-        "coverage": "lists",
-        "make_vocabulary": "lists",
-        "read_words": "lists",
-        "mine": "mining",
-        "check": "passages",
-    },
-)
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -5,25 +5,25 @@ whatever it writes. Every reply goes into a journal at once, since it has been p
 """
 
 import json
-import os
 import random
 import re
-import time
 from collections import Counter, defaultdict, deque
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 from threading import Lock
-from typing import Any
 
 from actcache.data.sources import Data
-from actcache.data.words.lists import read_words
+from actcache.data.words.endpoint import Declined, Endpoint, TryAgain
+from actcache.data.words.lists import read_words, word_files
 from actcache.data.words.passages import Written, usable, write_passages
 from actcache.data.words.settings import GenerateSettings
-from actcache.runtime.errors import ActcacheError, first_line, require_package
-from actcache.runtime.folders import Folder, Location, local_file
+from actcache.runtime.errors import ActcacheError
+from actcache.runtime.folders import Folder, Location
+from actcache.runtime.options import checks_options
+from actcache.runtime.outputs import OutputFile, not_ours
 from actcache.runtime.progress import notify, progress
-from actcache.runtime.words import word_key
+from actcache.runtime.text.words import word_key
 
 PROMPT = (
     "Write {count} different passages of 20 to 50 words, such as might be found in {genre}. Each must use {word} "
@@ -33,116 +33,153 @@ PROMPT = (
 GENRES = ("novels", "newspapers", "textbooks", "letters", "forum posts", "interviews", "reviews", "reference works")
 FRUITLESS_REPLIES = 3
 FAILURES_IN_A_ROW = 8
-FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
-TRANSIENT = (408, 409, 429)
 
 
-def generate(words: Data, out: Location, *, overwrite: bool = False, **options: Any) -> Written:
-    """Write passages for each of `words`. The options are the fields of `GenerateSettings`.
+@checks_options
+def generate(
+    words: Data,
+    out: Location,
+    *,
+    base_url: str,
+    model: str,
+    max_requests: int,
+    per_word: int = GenerateSettings.per_word,
+    per_request: int = GenerateSettings.per_request,
+    concurrency: int = GenerateSettings.concurrency,
+    key_env: str = GenerateSettings.key_env,
+    overwrite: bool = False,
+) -> Written:
+    """Have a language model write passages for each word, and return their counts.
 
     `OUT.journal` keeps all that has come. A later call goes on from it, with the same words or with more.
+
+    Args:
+        words: The words, in any form that `read_words` takes.
+        out: The JSONL file to write.
+        base_url: An OpenAI-compatible endpoint.
+        model: The endpoint's name for the model.
+        max_requests: This call's budget. Requests that fail or are rate-limited count too.
+        per_word: How many passages a word gets. One that falls a tenth short is left out.
+        per_request: How many passages one request asks for.
+        concurrency: How many requests are in flight.
+        key_env: The environment variable that holds the key. A local server may need none.
+        overwrite: Replace passages that actcache wrote there for other words.
+
+    Example:
+        >>> actcache.words.generate(
+        ...     "runs/words", "runs/passages.jsonl", base_url="http://localhost:8000/v1", model="m", max_requests=100
+        ... )
     """
-    settings, wanted, target = GenerateSettings(**options), read_words(words), local_file(out)
-    journal = Journal(target.with_name(f"{target.name}.journal"), settings.model)
-    Folder.at(target.parent).require_vacant(target.name, overwrite or journal.path.exists())
-    if not overwrite and target.exists() and (lost := read_words(target).keys() - wanted.keys()):
+    settings = GenerateSettings(
+        base_url=base_url,
+        model=model,
+        max_requests=max_requests,
+        per_word=per_word,
+        per_request=per_request,
+        concurrency=concurrency,
+        key_env=key_env,
+    )
+    wanted = read_words(words)
+    journal_path = Path(f"{Folder.at(out).path}.journal")
+    output = OutputFile.claim(out, overwrite=overwrite or journal_path.exists(), inputs=word_files(words))
+    journal = Journal(journal_path, model)
+    if not overwrite and output.folder.has(output.name) and (lost := read_words(out).keys() - wanted.keys()):
         raise ActcacheError(
-            f"{target} has words that this list lacks, such as {min(lost)!r}; add them or pass --overwrite"
+            f"{out} has words that this list lacks, such as {min(lost)!r}; add them or pass --overwrite"
         )
-    endpoint, passages = Endpoint(settings), journal.passages
-    queue = deque(word for word in wanted if len(passages[word]) < settings.per_word)
-    fruitless, running, budget, failures = Counter[str](), dict[Future[int | None], str](), settings.max_requests, 0
-
-    def ask(word: str) -> int | None:
-        count = min(settings.per_request, settings.per_word - len(passages[word]) + 2)  # Some will break a rule.
-        reply = endpoint.ask(PROMPT.format(count=count, genre=random.choice(GENRES), word=json.dumps(word)), failures)
-        if reply is None:
-            return None
-        return journal.add(word, dict(filter(None, (_cut(text, word) for text in _texts(reply)))))
-
-    with progress("generate", len(queue), "words") as advance, ThreadPoolExecutor(settings.concurrency) as pool:
-        while running or (queue and budget):
-            while queue and budget and len(running) < settings.concurrency:
-                word, budget = queue.popleft(), budget - 1
-                running[pool.submit(ask, word)] = word
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                word, gained = running.pop(future), future.result()
-                failures = failures + 1 if gained is None else 0
-                if failures >= FAILURES_IN_A_ROW * settings.concurrency:
-                    raise ActcacheError(f"the endpoint keeps failing ({endpoint.trouble}); run again to go on")
-                fruitless[word] += gained == 0
-                if len(passages[word]) < settings.per_word and fruitless[word] < FRUITLESS_REPLIES:
-                    queue.appendleft(word)  # So that a budget buys whole words.
-                else:
-                    advance(1)
-    if queue:
-        notify(f"the budget of {settings.max_requests:,} requests is spent; run again to go on")
-    written = write_passages(target, passages, wanted, settings.per_word)
+    endpoint = Endpoint(settings)
+    _request_passages(list(wanted), endpoint, journal)
+    written = write_passages(output, journal.passages, wanted, per_word)
     if not written.words:
-        raise ActcacheError(
-            f"no word has its {settings.per_word} passages yet ({endpoint.trouble or 'too few were usable'})"
-        )
+        raise ActcacheError(f"no word has its {per_word} passages yet ({endpoint.trouble or 'too few were usable'})")
     return written
 
 
 class Journal:
+    """Every reply's passages, a line for each reply. A word that the endpoint declined has null."""
+
     def __init__(self, path: Path, model: str) -> None:
-        self.path, self.model, self._lock = path, model, Lock()
+        self.path = path
+        self.model = model
         self.passages: dict[str, dict[str, str]] = defaultdict(dict)
-        for line in path.read_bytes().splitlines() if path.exists() else ():
+        self.declined: set[str] = set()
+        self._lock = Lock()
+        content = path.read_bytes() if path.exists() else b""
+        if not content.startswith(b"\n["[: len(content)]):
+            raise not_ours(Folder.at(path))
+        for line in content.splitlines():
             with suppress(ValueError):  # A kill may have torn a line.
                 word, found, writer = json.loads(line)
                 if writer != model:
                     raise ActcacheError(
                         f"{path} holds passages by {writer}, not {model}; remove it or name another file"
                     )
-                self.passages[word] |= found
+                self._note(word, found)
 
-    def add(self, word: str, found: dict[str, str]) -> int:
-        """Returns how many of the passages are new."""
-        new = {text: spelling for text, spelling in found.items() if text not in self.passages[word]}
+    def add(self, word: str, found: dict[str, str] | None) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self._lock, self.path.open("a", encoding="utf-8") as file:
-            file.write("\n" + json.dumps([word, new, self.model]))
-        self.passages[word] |= new
+        with self._lock, self.path.open("ab") as file:
+            file.write(b"\n" + json.dumps([word, found, self.model]).encode())
+        self._note(word, found)
+
+    def _note(self, word: str, found: dict[str, str] | None) -> None:
+        if found is None:
+            self.declined.add(word)
+        else:
+            self.passages[word] |= found
+
+
+def _request_passages(words: list[str], endpoint: Endpoint, journal: Journal) -> None:
+    """Fill the journal until every word has its passages or is given up, or the budget is spent."""
+    settings = endpoint.settings
+    budget = settings.max_requests
+    failures = 0
+    fruitless = Counter[str]()
+    running: dict[Future[int], str] = {}
+
+    def lacking(word: str) -> int:
+        given_up = word in journal.declined or fruitless[word] >= FRUITLESS_REPLIES
+        return 0 if given_up else max(settings.per_word - len(journal.passages[word]), 0)
+
+    def ask(word: str) -> int:
+        """Returns how many new passages came."""
+        count = min(settings.per_request, lacking(word) + 2)  # Some will break a rule.
+        try:
+            texts = endpoint.ask(
+                PROMPT.format(count=count, genre=random.choice(GENRES), word=json.dumps(word)), failures
+            )
+        except Declined:
+            journal.add(word, None)
+            return 0
+        found = dict(filter(None, (_cut(text, word) for text in texts)))
+        new = {text: spelling for text, spelling in found.items() if text not in journal.passages[word]}
+        journal.add(word, new)
         return len(new)
 
-
-class Endpoint:
-    def __init__(self, settings: GenerateSettings) -> None:
-        self.settings, self.openai = settings, require_package("openai", "words")
-        self.trouble = ""
-        self._key = os.environ.get(settings.key_env, "").strip()
-        # The client's own retries would escape the budget.
-        self._client = self.openai.OpenAI(base_url=settings.base_url, api_key=self._key or "none", max_retries=0)
-
-    def ask(self, prompt: str, failures: int) -> str | None:
-        """The reply's text; or None, after a pause, if the request is worth sending again."""
-        pause = FIRST_PAUSE * 2 ** (failures // self.settings.concurrency)
-        try:
-            messages = [{"role": "user", "content": prompt}]
-            reply = self._client.chat.completions.create(model=self.settings.model, messages=messages)
-            return reply.choices[0].message.content or ""
-        except (ValueError, TypeError, AttributeError, IndexError):  # The body is not a chat completion.
-            return ""
-        except self.openai.APIError as error:
-            status = getattr(error, "status_code", 500)
-            self.trouble = first_line(Exception(str(error).replace(self._key, "***") if self._key else error))
-            if status < 500 and status not in TRANSIENT:
-                remedy = f"check ${self.settings.key_env}" if status in (401, 403) else "check --base-url and --model"
-                raise ActcacheError(f"the endpoint refuses: {self.trouble}; {remedy}") from None
-            with suppress(AttributeError, KeyError, ValueError):
-                pause = max(float(error.response.headers["retry-after"]), 0)
-        time.sleep(min(pause, LONGEST_PAUSE))
-        return None
-
-
-def _texts(reply: Any) -> list[str]:
-    """The strings of the reply's first JSON list. Models put prose and code fences around it."""
-    with suppress(ValueError, AttributeError):
-        listed, _ = json.JSONDecoder(strict=False).raw_decode(reply, reply.index("["))
-        return [" ".join(text.split()) for text in listed if isinstance(text, str)]
-    return []
+    queue = deque(filter(lacking, words))
+    with progress("generate", len(queue), "words") as advance, ThreadPoolExecutor(settings.concurrency) as pool:
+        while running or (queue and budget):
+            while queue and budget and len(running) < settings.concurrency:
+                word = queue.popleft()
+                budget -= 1
+                running[pool.submit(ask, word)] = word
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                word = running.pop(future)
+                try:
+                    fruitless[word] += future.result() == 0
+                    failures = 0
+                except TryAgain:
+                    failures += 1
+                if failures >= FAILURES_IN_A_ROW * settings.concurrency:
+                    raise ActcacheError(f"the endpoint keeps failing ({endpoint.trouble}); run again to go on")
+                if lacking(word):
+                    queue.appendleft(word)  # So that a budget buys whole words.
+                else:
+                    advance(1)
+    if declined := sorted(journal.declined.intersection(words)):
+        notify(f"the endpoint's content filter declined {len(declined):,} words, such as {declined[0]!r}")
+    if queue:
+        notify(f"the budget of {settings.max_requests:,} requests is spent; run again to go on")
 
 
 def _cut(text: str, word: str) -> tuple[str, str] | None:

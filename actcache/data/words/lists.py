@@ -10,14 +10,18 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from actcache.data.fields import lowered
-from actcache.data.sources import Data, open_source
+from actcache.data.sources import Data, Source, open_source
 from actcache.data.words.settings import TOP_WORDS
 from actcache.runtime.errors import ActcacheError, blaming, first_line, require_package, require_positive
-from actcache.runtime.folders import Folder, Location
-from actcache.runtime.tables import json_lines
-from actcache.runtime.words import WORD, word_key
+from actcache.runtime.folders import Location
+from actcache.runtime.options import checks_options
+from actcache.runtime.outputs import OutputFile
+from actcache.runtime.reports.tables import json_lines
+from actcache.runtime.text.spelling import encode_midtext
+from actcache.runtime.text.words import WORD, word_key
 
-VOCABULARY_FILE, CEILING_FILE = "vocab.jsonl", "ceiling_vocab.jsonl"
+VOCABULARY_FILE = "vocab.jsonl"
+CEILING_FILE = "ceiling_vocab.jsonl"
 COLUMNS = ("w", "word", "words", "topic", "topics", "phrase")
 
 
@@ -28,22 +32,39 @@ class Coverage(NamedTuple):
     expressible: bool
 
 
+@checks_options
 def read_words(words: Data) -> dict[str, bool]:
     """Each word or phrase of a list, in lower case, with whether it is a ceiling phrase.
 
-    The list is a text file with one on each line, a table or JSON file, or a folder that `make_vocabulary` wrote.
+    Args:
+        words: Strings, a text file with one on each line, a table or JSON file with a `w` or `word` column, or a
+            folder that `make_vocabulary` wrote.
+
+    Example:
+        >>> list(actcache.words.read_words("runs/words"))
     """
-    if isinstance(words, str | os.PathLike) and Path(words, VOCABULARY_FILE).exists():
-        words = Path(words, VOCABULARY_FILE)
-    source, found = open_source(words, COLUMNS), dict[str, bool]()
-    for place, record in source.records:
-        with blaming(place):
-            found |= dict(_entries(record))
+    source = open_words(words)
+    found: dict[str, bool] = {}
+    for record in source.records:
+        with blaming(record.place):
+            found |= dict(_entries(record.read()))
     if not found:
         raise ActcacheError(f"{source.name} has no words")
     return found
 
 
+def open_words(words: Data) -> Source:
+    if isinstance(words, str | os.PathLike) and Path(words, VOCABULARY_FILE).exists():
+        words = Path(words, VOCABULARY_FILE)
+    return open_source(words, COLUMNS)
+
+
+def word_files(words: Data | None) -> list[Path]:
+    """The files that `read_words` reads."""
+    return open_words(words).files if isinstance(words, str | os.PathLike) else []
+
+
+@checks_options
 def make_vocabulary(
     out: Location,
     *,
@@ -53,18 +74,29 @@ def make_vocabulary(
     tokenizer: Location | None = None,
     overwrite: bool = False,
 ) -> list[dict[str, Any]]:
-    """Write the commonest English words and the `extra` ones, and apart from them the `ceiling` phrases.
+    """Write a vocabulary for the template lens, and return its rows.
 
-    `tokenizer` is a model's Hub id or folder, or a cache. Each word then gets its number of tokens.
+    Args:
+        out: A local folder, for `vocab.jsonl` and `ceiling_vocab.jsonl`.
+        top: How many of the commonest English words to list.
+        extra: More words, in any form that `read_words` takes.
+        ceiling: Whole phrases, such as topics, which are kept apart from the vocabulary.
+        tokenizer: A model's Hub id or folder, or a cache. Each word then gets its number of tokens.
+        overwrite: Replace a vocabulary that actcache wrote there.
+
+    Example:
+        >>> actcache.words.make_vocabulary("runs/words", top=5000)
     """
     require_positive(top=top)
-    folder, wordfreq = Folder.at(out), require_package("wordfreq", "words")
-    for name in (VOCABULARY_FILE, CEILING_FILE):
-        folder.require_vacant(name, overwrite)
+    wordfreq = require_package("wordfreq", "words")
+    inputs = word_files(extra) + word_files(ceiling)
+    vocabulary_file = OutputFile.claim(f"{out}/{VOCABULARY_FILE}", overwrite=overwrite, inputs=inputs)
+    ceiling_file = OutputFile.claim(f"{out}/{CEILING_FILE}", overwrite=overwrite, inputs=inputs)
     common = list(islice(filter(WORD.fullmatch, wordfreq.iter_wordlist("en")), top))
     if len(common) < top:
         raise ActcacheError(f"wordfreq has {len(common):,} English words, fewer than {top:,}")
-    added, phrases = ([] if listed is None else list(read_words(listed)) for listed in (extra, ceiling))
+    added = [] if extra is None else list(read_words(extra))
+    phrases = [] if ceiling is None else list(read_words(ceiling))
     if phrase := next((word for word in added if " " in word), None):
         raise ActcacheError(f"the extra word {phrase!r} is a phrase, which would leak a topic; pass it as --ceiling")
     words = dict.fromkeys(common + added)
@@ -73,14 +105,23 @@ def make_vocabulary(
     if tokenizer is not None:
         spelling = _load_tokenizer(os.fspath(tokenizer))
         for row in rows + apart:
-            row["tokens"] = len(spelling.encode(f" {row['w']}", add_special_tokens=False))
-    folder.write(CEILING_FILE, json_lines(apart))
-    folder.write(VOCABULARY_FILE, json_lines(rows))
+            row["tokens"] = len(encode_midtext(spelling, f" {row['w']}"))
+    ceiling_file.write(json_lines(apart))
+    vocabulary_file.write(json_lines(rows))
     return rows
 
 
+@checks_options
 def coverage(vocabulary: Data, topics: Data) -> list[Coverage]:
-    """A vocabulary can express a topic if it has each of the topic's words. Ceiling phrases do not count."""
+    """For each topic, whether a vocabulary can express it: whether it has each of the topic's words.
+
+    Args:
+        vocabulary: Words, or passages, in any form that `read_words` takes. Ceiling phrases do not count.
+        topics: Words or phrases, in any such form.
+
+    Example:
+        >>> actcache.words.coverage("runs/words", ["machine code", "blackmail"])
+    """
     known = {word for word, ceiling in read_words(vocabulary).items() if not ceiling}
     parts = {topic: [topic] if topic in known else re.findall(r"\w+(?:'\w+)*", topic) for topic in read_words(topics)}
     lacking = {topic: [word for word in words if word not in known] for topic, words in parts.items()}

@@ -2,23 +2,49 @@
 
 import random
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from actcache.data.examples import text_digest
 from actcache.data.fields import lowered
 from actcache.data.sources import Data, Source, open_source
-from actcache.data.words.lists import read_words
+from actcache.data.words.lists import read_words, word_files
 from actcache.data.words.passages import MIN_WORDS, Written, usable, write_passages
 from actcache.data.words.settings import CONTEXT_WORDS, PER_WORD
 from actcache.runtime.errors import ActcacheError, blaming, require_positive
-from actcache.runtime.folders import Folder, Location, local_file
+from actcache.runtime.folders import Location
+from actcache.runtime.options import checks_options
+from actcache.runtime.outputs import OutputFile
 from actcache.runtime.progress import progress
-from actcache.runtime.words import word_key
+from actcache.runtime.text.words import word_key
 
 OPENING = re.compile(r"\w*(?:'\w+)*")
 
 
+class Reservoir:
+    """A uniform sample of one word's passages, however many are offered (Vitter, 1985)."""
+
+    def __init__(self, size: int, rng: random.Random) -> None:
+        self.size = size
+        self.rng = rng
+        self.offered = 0
+        self.spellings: dict[str, str] = {}
+        self.documents: dict[str, str] = {}
+        """Both by the passage's text."""
+
+    def offer(self, text: str, spelling: str, document: str) -> None:
+        self.offered += 1
+        if len(self.spellings) == self.size:
+            slot = self.rng.randrange(self.offered)
+            if slot >= self.size:
+                return
+            evicted = list(self.spellings)[slot]
+            del self.spellings[evicted], self.documents[evicted]
+        self.spellings[text] = spelling
+        self.documents[text] = document
+
+
+@checks_options
 def mine(
     corpus: Data,
     words: Data,
@@ -29,36 +55,48 @@ def mine(
     seed: int = 0,
     overwrite: bool = False,
 ) -> Written:
-    """Write `per_word` passages of at most `context` words for each of `words` that the corpus has enough of."""
+    """Write passages for each word that the corpus has enough of, and return their counts.
+
+    Args:
+        corpus: Text files, a folder of them, or records with `text`. Each passage records its document.
+        words: The words, in any form that `read_words` takes.
+        out: The JSONL file to write.
+        per_word: How many passages a word gets. One that falls a tenth short is left out.
+        context: The most words in a passage.
+        seed: Decides the sample.
+        overwrite: Replace passages that actcache wrote there.
+
+    Example:
+        >>> actcache.words.mine("books/", "runs/words", "runs/passages.jsonl", per_word=20)
+    """
     require_positive(per_word=per_word)
     if context < MIN_WORDS:
         raise ActcacheError(f"context is {context}; a passage has at least {MIN_WORDS} words")
-    target, wanted, rng = local_file(out), read_words(words), random.Random(seed)
-    Folder.at(target.parent).require_vacant(target.name, overwrite)
+    source = open_source(corpus, ["text"])
+    output = OutputFile.claim(out, overwrite=overwrite, inputs=source.files + word_files(words))
+    wanted = read_words(words)
+    rng = random.Random(seed)
+    samples = {word: Reservoir(per_word, rng) for word in wanted}
     by_opening = defaultdict(list)
     for word in wanted:
         by_opening[_opening(word)].append(word)
-    found: dict[str, dict[str, str]] = defaultdict(dict)
-    offers, origins = Counter[str](), dict[tuple[str, str], str]()
-    for document in _documents(open_source(corpus, ["text"])):
-        pieces, keys, origin = document.split(), word_key(document).split(), text_digest(document)
-        for at in range(MIN_WORDS, len(pieces)):
-            for word in by_opening.get(_opening(keys[at]), ()):
-                spelling = _spelling(word, " ".join(pieces[at : at + 1 + word.count(" ")]))
+    for document in _documents(source):
+        pieces = document.split()
+        keys = word_key(document).split()
+        origin = text_digest(document)
+        for index in range(MIN_WORDS, len(pieces)):
+            for word in by_opening.get(_opening(keys[index]), ()):
+                spelling = _spelling(word, " ".join(pieces[index : index + 1 + word.count(" ")]))
                 if not spelling:
                     continue
-                text, kept = " ".join(pieces[max(0, at - context) : at]), found[word]
-                if text in kept or not usable(text + " ", word):
-                    continue
-                offers[word] += 1
-                if len(kept) == per_word and (slot := rng.randrange(offers[word])) < per_word:  # Reservoir sampling.
-                    evicted = list(kept)[slot]
-                    del kept[evicted], origins[word, evicted]
-                if len(kept) < per_word:
-                    kept[text], origins[word, text] = spelling, origin
-    written = write_passages(target, found, wanted, per_word, origins)
+                text = " ".join(pieces[max(0, index - context) : index])
+                if text not in samples[word].spellings and usable(text + " ", word):
+                    samples[word].offer(text, spelling, origin)
+    passages = {word: sample.spellings for word, sample in samples.items()}
+    origins = {(word, text): origin for word in wanted for text, origin in samples[word].documents.items()}
+    written = write_passages(output, passages, wanted, per_word, origins)
     if not written.words:
-        most = max(offers.values(), default=0)
+        most = max(sample.offered for sample in samples.values())
         raise ActcacheError(
             f"no word has {per_word} passages in this corpus, where the most is {most}; lower --per-word"
         )
@@ -71,15 +109,16 @@ def _opening(key: str) -> str:
 
 def _spelling(word: str, text: str) -> str | None:
     """The word as the text begins with it, if it does."""
-    spelling, after = text[: len(word)], text[len(word) : len(word) + 1]
+    spelling = text[: len(word)]
+    after = text[len(word) : len(word) + 1]
     return spelling if word_key(spelling) == word and not after.isalnum() else None
 
 
 def _documents(source: Source) -> Iterator[str]:
     with progress("mine", None, "documents") as advance:
-        for place, record in source.records:
-            with blaming(place):
-                if not isinstance(text := lowered(record).get("text"), str):
+        for record in source.records:
+            with blaming(record.place):
+                if not isinstance(text := lowered(record.read()).get("text"), str):
                     raise ActcacheError("it has no `text`")
             yield text
             advance(1)

@@ -6,15 +6,15 @@ copying, not predicting. And every word has about as many passages as every othe
 
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from actcache.data.fields import lowered
 from actcache.data.sources import Data, open_source
 from actcache.runtime.errors import ActcacheError, blaming
-from actcache.runtime.folders import Folder
-from actcache.runtime.tables import json_lines
-from actcache.runtime.words import mentions, word_key
+from actcache.runtime.options import checks_options
+from actcache.runtime.outputs import OutputFile
+from actcache.runtime.reports.tables import json_lines
+from actcache.runtime.text.words import mentions, word_key
 
 MIN_WORDS = 6
 # Counts are balanced when the smallest is at least this share of the largest.
@@ -45,7 +45,7 @@ def usable(text: str, word: str) -> bool:
 
 
 def write_passages(
-    out: Path,
+    out: OutputFile,
     passages: Passages,
     words: Mapping[str, bool],
     per_word: int,
@@ -53,31 +53,43 @@ def write_passages(
 ) -> Written:
     """`words` says which are ceiling phrases. Those with too few passages are left out.
 
-    `documents` has the digest of each word and passage's source, which `eval` must not take for unseen text.
+    `documents` has the digest of each word and passage's source, which becomes its group.
     """
     kept = {word: list(passages.get(word, {}).items())[:per_word] for word in words}
     short = [word for word, found in kept.items() if len(found) < BALANCE * per_word]
     for word in short:
         del kept[word]
-    if kept:
-        rows = (
-            {"w": word, "s": s, "t": t}
-            | ({"ceiling": True} if words[word] else {})
-            | ({"document": documents[word, t]} if documents else {})
-            for word, found in kept.items()
-            for t, s in found
-        )
-        Folder.at(out.parent).write(out.name, json_lines(rows))
+    rows = []
+    for word, found in kept.items():
+        for text, spelling in found:
+            row: dict[str, object] = {"w": word, "s": spelling, "t": text}
+            if words[word]:
+                row["ceiling"] = True
+            if documents:
+                row["document"] = documents[word, text]
+            rows.append(row)
+    if rows:
+        out.write(json_lines(rows))
     return Written(len(kept), sum(map(len, kept.values())), short)
 
 
+@checks_options
 def check(passages: Data) -> Audit:
-    """Audit a file of passages against the rules."""
-    source, counts, seen = open_source(passages, ["t"]), Counter[str](), set[int]()
+    """Audit passages against the template lens's rules. The result's `problems` is empty if they keep them.
+
+    Args:
+        passages: A file or records, each with a word `w`, its spelling `s` and the text `t` before it.
+
+    Example:
+        >>> actcache.words.check("runs/passages.jsonl").problems
+    """
+    source = open_source(passages, ["t"])
+    counts = Counter[str]()
+    seen = set[int]()
     faults: dict[str, list[Any]] = {}
-    for place, record in source.records:
-        with blaming(place):
-            word, spelling, text = _fields(record)
+    for record in source.records:
+        with blaming(record.place):
+            word, spelling, text = _fields(record.read())
         counts[word] += 1
         found = {
             "say their own word": mentions(text, word),
@@ -87,11 +99,12 @@ def check(passages: Data) -> Audit:
         }
         seen.add(hash((word, text)))
         for fault in filter(found.get, found):
-            faults.setdefault(fault, [0, place])[0] += 1
+            faults.setdefault(fault, [0, record.place])[0] += 1
     if not counts:
         raise ActcacheError(f"{source.name} is empty")
     problems = [f"{count:,} passages {fault}; the first is {place}" for fault, (count, place) in faults.items()]
-    (_, most), *_, (rarest, fewest) = counts.most_common(1) + counts.most_common()
+    most = max(counts.values())
+    rarest, fewest = counts.most_common()[-1]
     if few := sum(count < BALANCE * most for count in counts.values()):
         problems.append(f"counts are unbalanced: {few:,} words are well short of {most:,}; {rarest!r} has {fewest:,}")
     return Audit(len(counts), counts.total(), fewest, most, problems)
@@ -99,7 +112,9 @@ def check(passages: Data) -> Audit:
 
 def _fields(record: Any) -> tuple[str, str, str]:
     fields = lowered(record)
-    word, spelling, text = fields.get("w"), fields.get("s") or fields.get("w"), fields.get("t")
+    word = fields.get("w")
+    spelling = fields.get("s") or word
+    text = fields.get("t")
     if not (
         isinstance(word, str) and isinstance(spelling, str) and isinstance(text, str) and word.strip() and text.strip()
     ):

@@ -10,6 +10,7 @@ import torch
 import actcache
 from actcache import ActcacheError
 from actcache.lenses import evaluate, fit_template, load
+from actcache.lenses.held_out import held_out
 from actcache.lenses.template import diagnostic
 from actcache.lenses.template.labels import label_rows
 from tests.cli.test_commands import run, run_without
@@ -44,7 +45,7 @@ def test_a_passage_keeps_its_end_and_its_last_state_alone(loaded, tiny):
     for data, options, message in [
         ([*records, {"text": "a"}], {}, "caches of their own"),
         ([{"w": "x", "t": " "}], {}, "needs a word"),
-        (records, {"prefill": "a"}, "no --prefill"),
+        (records, {"prefill": "a"}, "no `prefill`"),
     ]:
         with pytest.raises(ActcacheError, match=message):
             loaded("llama").capture(data, **options)
@@ -76,7 +77,7 @@ def test_words_are_added_and_the_ridge_changed_without_the_old_cache(cache, tmp_
     )
     for name, options in [("all", {"ridge": 2}), ("oas", {"shrinkage": "oas"})]:
         assert close(load(tmp_path / name).templates(1).vectors, fit_template(cache, **options).templates(1).vectors)
-    with pytest.raises(ActcacheError, match="cannot replace it"):
+    with pytest.raises(ActcacheError, match="is an input"):
         fit_template(None, tmp_path / "all", base=tmp_path / "all", ridge=1, overwrite=True)
     with pytest.raises(ActcacheError, match="too few new words"):
         fit_template(cache, base=tmp_path / "all")
@@ -160,7 +161,9 @@ def test_a_lens_from_mined_passages_has_seen_their_documents(loaded, tmp_path):
     actcache.words.mine(corpus, ["cat", "dog", "table"], tmp_path / "mined.jsonl", per_word=10)
     mined = actcache.extract(model, tmp_path / "mined.jsonl", tmp_path / "mined")
     lens, texts = fit_template(mined), model.capture(corpus)
-    assert lens.seen.unseen(mined).groups == [group for group in mined.groups if group in lens.seen.test_groups]
-    left = lens.seen.unseen(texts).examples["text"].to_pylist()
+    assert held_out(lens.seen, mined).cache.groups == [
+        group for group in mined.groups if group in lens.seen.test_groups
+    ]
+    left = held_out(lens.seen, texts).cache.examples["text"].to_pylist()
     fitted = mined.take(mined.in_groups(lens.seen.groups)).examples["t"].to_pylist()
     assert left and not any(passage in text for passage in fitted for text in left)

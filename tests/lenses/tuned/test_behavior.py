@@ -11,7 +11,7 @@ import actcache
 from actcache import ActcacheError
 from actcache.lenses import evaluate, fit_tuned
 from actcache.lenses.tuned.behavior import _milestones
-from actcache.runtime.bootstrap import group_intervals
+from actcache.stats.bootstrap import group_intervals
 
 QUESTION = {"prompt": "A cat?\nA. no\nB. yes\nSay.", "labels": ["A", "B"], "correct_index": 1}
 
@@ -20,6 +20,12 @@ QUESTION = {"prompt": "A cat?\nA. no\nB. yes\nSay.", "labels": ["A", "B"], "corr
 def cache(loaded, tmp_path_factory):
     folder = tmp_path_factory.mktemp("study")
     return actcache.extract(loaded("idefics3"), actcache.data.make_shapes(folder, 8), folder / "cache", stages=[1, 3])
+
+
+@pytest.fixture(autouse=True)
+def any_label_mass(monkeypatch):
+    """A random model gives the labels about 1%, at which nothing would be reported."""
+    monkeypatch.setattr("actcache.lenses.tuned.behavior.LEAST_LABEL_MASS", 0)
 
 
 def spelled(cache):
@@ -39,17 +45,16 @@ def test_the_position_rule(loaded, images, tmp_path):
 @pytest.mark.real
 def test_label_ids_are_those_of_the_context(tmp_path):
     from actcache.data.choices import Choices
-    from actcache.tracing.answers import find_answers
     from actcache.tracing.checkpoint import Checkpoint
     from actcache.tracing.settings import ModelSettings
 
     tokenizer = Checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct", ModelSettings()).encoder.tokenizer
 
     def answers(text, labels):
-        lead, found = find_answers(
+        found = find_choice_tokens(
             Choices(labels, 0, ["red", "blue"]), text, tokenizer.encode(text, False).ids[-1], tokenizer
         )
-        return [ids and tokenizer.pieces(ids) for ids in (lead, *found[1:])]
+        return [ids and tokenizer.spell(ids) for ids in (found.lead, *found[1:-1])]
 
     assert answers("Answer:", ["Q", "Z"]) == [[], [" Q", " Z"], [" red", " blue"], [" A", " B"]]
     assert answers("Answer:", ["1", "2"]) == [[" "], ["1", "2"], None, None]  # No word follows a bare space.
@@ -79,7 +84,7 @@ def test_a_fit_follows_the_rule_unless_told_not_to(cache, loaded, tmp_path):
     default, narrowed = (fit_tuned(view, stages=[1]) for view in (cache, cache.select(trainable=True)))
     assert torch.equal(default.translators[1].weight, narrowed.translators[1].weight)
     assert fit_tuned(cache, stages=[1], all_positions=True).fit["train_tokens"] > default.fit["train_tokens"]
-    with pytest.raises(ActcacheError, match="--all-positions"):
+    with pytest.raises(ActcacheError, match="all_positions=True"):
         fit_tuned(cache.select(last=True))
 
 

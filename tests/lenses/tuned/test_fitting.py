@@ -7,10 +7,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import actcache
 from actcache import ActcacheError
 from actcache.lenses import evaluate, fit_tuned
-from actcache.lenses.tuned import fast, training
-from actcache.runtime.splits import split_groups
-from tests.conftest import sentences
+from actcache.lenses.tuned import fast
+from actcache.runtime import scratch
+from tests.conftest import sentences, split_groups
 from tests.lenses.tuned.test_divergence import plain_kl
+from tests.plain import text_prefixes, unseen_rows
 
 SEED = 20261027
 
@@ -49,7 +50,7 @@ def test_steps_that_only_do_harm_stop_early_and_are_undone(text_cache, monkeypat
 def test_the_seed_alone_decides_the_lens(text_cache, tmp_path, monkeypatch):
     lens = fit_tuned(text_cache(), stages="1,2")
     assert not same_translators(lens, fit_tuned(text_cache(), stages="1,2", seed=1))
-    monkeypatch.setattr(training, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(scratch, "ARRAY_MEMORY_BYTES", 0)
     monkeypatch.setattr(fast, "DEVICE_BYTES", 0)
     assert same_translators(lens, fit_tuned(text_cache(), stages="1,2"))
 
@@ -80,7 +81,10 @@ def test_an_interrupted_fit_goes_on_from_its_finished_stages(text_cache, tmp_pat
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 def test_sgd_follows_a_plain_transcription_step_for_step(family, text_cache, monkeypatch):
     cache, steps, size = text_cache(family), 30, 200
-    rows = cache.take(cache.in_groups(split_groups(cache.groups, SEED).training))
+    prefixes, firsts = text_prefixes(cache), {}
+    for row in cache.select(group=split_groups(cache.groups, SEED).training).rows:
+        firsts.setdefault(prefixes[row], row)
+    rows = cache.take(list(firsts.values()))
     h, final = rows.states(1), rows.states(4)
     layer = torch.nn.Linear(32, 32)
     for parameter in layer.parameters():
@@ -88,7 +92,7 @@ def test_sgd_follows_a_plain_transcription_step_for_step(family, text_cache, mon
     optimiser = torch.optim.SGD(layer.parameters(), lr=0.1, momentum=0.9, weight_decay=1e-3, nesterov=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: 1 - step / steps)
     generator = torch.Generator().manual_seed(SEED * 1000 + 1)
-    order = torch.cat([torch.randperm(len(h), generator=generator) for _ in range(3)])
+    order = torch.cat([torch.randperm(len(h), generator=generator) for _ in range(4)])
     expected, seen = [], []
     for batch in order[: steps * size].split(size):
         optimiser.zero_grad()
@@ -119,7 +123,7 @@ def test_test_groups_never_reach_the_fit(text_cache, loaded, tmp_path):
     ]
     first, second = (fit_tuned(cache, stages=[2]) for cache in caches)
     assert same_translators(first, second)
-    assert evaluate(first, caches[0]).tokens == len(caches[0].select(group=test))
+    assert evaluate(first, caches[0]).tokens == len(unseen_rows(caches[0], sorted(set(caches[0].groups) - set(test))))
     assert evaluate("logit", caches[0]).tokens == len(caches[0])
 
 

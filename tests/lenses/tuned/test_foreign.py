@@ -65,7 +65,7 @@ def test_an_export_remembers_its_model_and_its_training_groups(kind, lens, tiny,
         load(out, readout=actcache.extract(tiny("gpt2", 1), sentences(3), tmp_path / "other"))
     with pytest.raises(ActcacheError, match="readout=CACHE"):
         load(out)
-    with pytest.raises(ActcacheError, match="--overwrite"):
+    with pytest.raises(ActcacheError, match="overwrite=True"):
         export(lens, out, format=kind)
 
 

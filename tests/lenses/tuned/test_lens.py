@@ -8,10 +8,11 @@ import torch
 import actcache
 from actcache import ActcacheError
 from actcache.lenses import evaluate, fit_tuned, load, logit_lens
-from actcache.lenses.exposure import split_cache
+from actcache.lenses.held_out import split_cache
 from actcache.lenses.tuned import evaluation
 from tests.conftest import sentences
 from tests.lenses.tuned.test_divergence import plain_kl
+from tests.plain import unseen_rows
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def test_a_saved_lens_decodes_by_the_published_formula(lens, loaded, tmp_path):
     top = again.top(h, stage=3, k=2)
     assert torch.equal(top.ids, expected.topk(2).indices)
     assert top.tokens[1][4][0] == lens.tokenizer.decode([top.ids[1, 4, 0].item()], skip_special_tokens=False)
-    with pytest.raises(ActcacheError, match="--overwrite"):
+    with pytest.raises(ActcacheError, match="overwrite=True"):
         lens.save(tmp_path)
     with pytest.raises(ActcacheError, match="stage 2 does not exist: this lens has stages 1,3"):
         again(h, stage=2)
@@ -73,7 +74,7 @@ def test_metrics_equal_a_naive_computation(family, text_cache, tmp_path, monkeyp
     lens = fit_tuned(cache, stages="0,2")
     evaluate(lens, cache, tmp_path)
     metrics = json.loads((tmp_path / "metrics.json").read_text())
-    unseen = cache.select(group=list(set(cache.groups) - set(lens.seen.groups)))
+    unseen = unseen_rows(cache, lens.seen.groups)
     assert (metrics["groups"], metrics["groups_left_out"]) == (12, 108)
     metrics |= metrics["roles"]
     subsets = {"stages": unseen, "last_position": unseen.select(last=True), "user": unseen.select(role="user")}

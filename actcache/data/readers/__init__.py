@@ -1,0 +1,1 @@
+"""One reader for each way that records are kept. `actcache.data.sources` chooses among them."""

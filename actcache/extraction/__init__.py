@@ -1,0 +1,1 @@
+"""Extraction: check a job, trace what the cache lacks, and store it."""

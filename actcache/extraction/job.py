@@ -1,0 +1,106 @@
+"""An extraction, checked as far as it can be without weights.
+
+The cheap checks come first: the data, then the config and tokenizer, then the disk, and only then the weights.
+This module imports torch and transformers late for the same reason.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import TYPE_CHECKING
+
+from actcache.data.fields import CONTENT
+from actcache.data.index import ExampleIndex
+from actcache.data.sources import Data, Source, open_source
+from actcache.extraction.settings import DOCUMENT_WINDOW, ExtractSettings
+from actcache.runtime.errors import ActcacheError
+from actcache.runtime.folders import Location
+from actcache.runtime.signals import stopping_on_sigterm
+from actcache.runtime.stages import choose_stages
+from actcache.tracing.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from actcache.tracing.backbone import Backbone
+    from actcache.tracing.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Job:
+    index: ExampleIndex
+    checkpoint: "Checkpoint"
+    model: "Backbone | None"
+    """If the caller has loaded it already."""
+    stages: list[int]
+    settings: ExtractSettings
+
+
+def open_data(data: Data, settings: ExtractSettings) -> Source:
+    chosen = [column.strip().lower() for name, column in (settings.columns or {}).items() if name in CONTENT]
+    return open_source(data, chosen or [*CONTENT, "t"], subset=settings.subset, split=settings.split)
+
+
+@contextmanager
+def open_job(
+    model: "Backbone | Location",
+    source: Source,
+    settings: ExtractSettings,
+    loading: ModelSettings,
+    *,
+    kept_dtype: str | None = None,
+    download: bool = True,
+) -> Iterator[Job]:
+    """Read and check every record. `kept_dtype` and `download` are those of `Checkpoint`."""
+    checkpoint = _checkpoint_loader(model, loading, kept_dtype, download)
+
+    def cut(text: str) -> list[str]:
+        encoder = checkpoint().encoder
+        size = settings.window or min(DOCUMENT_WINDOW, encoder.max_tokens or DOCUMENT_WINDOW)
+        return encoder.tokenizer.windows(text, size)
+
+    windowed = source.documents or settings.window
+    if windowed:
+        checkpoint()  # Now, so that a bad model is not blamed on the first row.
+    with stopping_on_sigterm(), ExampleIndex(source.name, settings.skip_bad) as index:
+        index.scan(source, settings.columns or {}, cut if windowed else None)
+        if checkpoint().sees_images and index.unread_images and not index.count_image_sets():
+            column = index.unread_images[0]
+            raise ActcacheError(
+                f"{source.name} has no `image` field, but `{column}` seems to hold images; "
+                f"pass --column image={column}, or --column image= to trace the text alone"
+            )
+        final = checkpoint().layers
+        stages = choose_stages(settings.stages, range(final + 1), checkpoint().name, final)
+        if not index.passages:
+            stages = sorted({*stages, final})
+        elif settings.prefill or settings.positions not in (ExtractSettings.positions, "last"):
+            raise ActcacheError("a passage is read at its own last token, so it takes no --prefill or --positions")
+        else:
+            settings = replace(settings, positions="last")
+        loaded = None if isinstance(model, str | os.PathLike) else model
+        yield Job(index, checkpoint(), loaded, stages, settings)
+
+
+def _checkpoint_loader(
+    model: "Backbone | Location", loading: ModelSettings, kept_dtype: str | None, download: bool
+) -> Callable[[], "Checkpoint"]:
+    if isinstance(model, str | os.PathLike):
+        name = os.fspath(model)
+    else:
+        given = [name for name, value in vars(loading).items() if value != getattr(ModelSettings, name)]
+        if not given:
+            return lambda: model.checkpoint
+        if given != ["processor"]:
+            raise ActcacheError(f"the model is loaded already; give {', '.join(given)} to `load_model`")
+        name = model.checkpoint.name
+        loading = replace(model.checkpoint.settings, processor=loading.processor)
+        kept_dtype = model.checkpoint.dtype
+
+    @cache
+    def load() -> "Checkpoint":
+        from actcache.tracing.checkpoint import Checkpoint
+
+        return Checkpoint(name, loading, kept_dtype=kept_dtype, download=download)
+
+    return load

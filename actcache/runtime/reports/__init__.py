@@ -1,0 +1,1 @@
+"""What jobs write for people to read: metrics, tables, figures, histories and cards."""

@@ -1,0 +1,1 @@
+"""Splits, what a fit has seen, and confidence intervals."""

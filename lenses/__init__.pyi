@@ -1,0 +1,11 @@
+from .evaluation import evaluate as evaluate
+from .lens import Lens as Lens
+from .loading import load as load
+from .template.fitting import fit_template as fit_template
+from .template.lens import TemplateLens as TemplateLens
+from .template.moments import Moments as Moments
+from .tuned.export import export as export
+from .tuned.fitting import fit_tuned as fit_tuned
+from .tuned.lens import TunedLens as TunedLens
+from .tuned.lens import logit_lens as logit_lens
+from .viewer.grid import show as show
