@@ -100,5 +100,14 @@ def mixed():
             kept = {str(stage): h[inputs["attention_mask"].bool()].cpu() for stage, h in enumerate(states)}
             safetensors.torch.save_file(kept, Path(folder, f"{number}.safetensors"))
 
-    ours, theirs = race(1, lambda: extract(model, texts), loop)
-    compare("160 texts of log-normal length", ours, f"batches of {PEER_BATCH} in file order", theirs)
+    by_length = sorted(texts, key=lambda text: len(tokenizer(text)["input_ids"]))
+    ready = list(batches(by_length, tokenizer, model.device))
+
+    @torch.inference_mode()
+    def bare():
+        for inputs in ready:
+            plain(**inputs, use_cache=False)
+
+    ours, limit = race(3, lambda: extract(model, texts), bare)
+    compare("160 texts of log-normal length", ours, f"the bare pass in length-sorted batches of {PEER_BATCH}", limit)
+    compare("  the same", ours, f"batches of {PEER_BATCH} in file order", *race(1, loop))

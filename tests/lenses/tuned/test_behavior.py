@@ -46,6 +46,7 @@ def test_the_position_rule(loaded, images, tmp_path):
 def test_label_ids_are_those_of_the_context(tmp_path):
     from actcache.data.choices import Choices
     from actcache.tracing.checkpoint import Checkpoint
+    from actcache.tracing.choices import find_choice_tokens
     from actcache.tracing.settings import ModelSettings
 
     tokenizer = Checkpoint("HuggingFaceTB/SmolVLM-256M-Instruct", ModelSettings()).encoder.tokenizer
