@@ -81,6 +81,7 @@ class Model(Backbone):
         super().__init__(checkpoint)
         self.batch: PaddedBatch | None = None
         """The records of the latest `trace` or `generate`."""
+        self._generated: Tensor | None = None
         self.notice_edits()
         proved_readout(self)
 
@@ -197,13 +198,20 @@ class Model(Backbone):
 
         Example:
             >>> with model.generate("The capital of France is", max_new_tokens=5) as tracer:
-            ...     ids = tracer.result.save()
-            >>> model.replies(ids)
+            ...     for step in tracer.iter[:]:
+            ...         model.mlp[3] = 0 * model.mlp[3]
+            >>> model.replies()
         """
         options = generation_options(self.module, generation | {"max_new_tokens": max_new_tokens})
         inputs = self._begin(records, prefill, pixels=True).inputs
         inputs = {name: value for name, value in inputs.items() if name != "position_ids"}
-        return self.envoy.trace(fn=self.module.generate, **inputs, **options)
+
+        def generate_and_keep(**arguments: Any) -> Any:
+            result = self.module.generate(**arguments)
+            self._generated = getattr(result, "sequences", result)
+            return result
+
+        return self.envoy.trace(fn=generate_and_keep, **inputs, **options)
 
     @checks_options
     def positions(self, *roles: str, text: str | None = None) -> Bool[Tensor, "records tokens"]:
@@ -220,20 +228,24 @@ class Model(Backbone):
         return self._latest().positions(roles, text).to(self.device)
 
     @checks_options
-    def replies(self, ids: Int[Tensor, "records tokens"]) -> list[str]:
+    def replies(self, ids: Int[Tensor, "records tokens"] | None = None) -> list[str]:
         """The text that the latest `generate` added to each record.
 
         Args:
-            ids: That block's `tracer.result`.
+            ids: That block's `tracer.result`. The model keeps it, so it need not be given.
 
         Example:
-            >>> model.replies(ids)
+            >>> model.replies()
         """
+        ids = self._generated if ids is None else ids
+        if ids is None:
+            raise ActcacheError("there is no reply yet; ask after the `with model.generate(...)` block has ended")
         added = ids[:, self._latest().inputs["input_ids"].shape[1] :]
         return [self.checkpoint.encoder.tokenizer.decode(row) for row in added.tolist()]
 
     def _begin(self, records: Records, prefill: str | None, pixels: bool) -> PaddedBatch:
         self.batch = pad_records(self, _several(records), prefill, pixels=pixels)
+        self._generated = None
         self.sites("mlp")  # Proved by a trace of its own, which cannot run inside the user's.
         return self.batch
 

@@ -23,15 +23,20 @@ def demo(ctx: click.Context, folder: Path, scenes: int) -> None:
     variants = shapes / "variants.jsonl"
     if variants.exists() and (drawn := len(list((shapes / "images").iterdir()))) != scenes:
         raise click.ClickException(f"{folder} holds a demo of {drawn} scenes; name another folder")
-    reading = ["--processor", "do_image_splitting=false", "--prefill", " Answer:"]
+    reading = ["--processor", "do_image_splitting=false"]
+    replacing = ["--overwrite"] if report.exists() else []
     steps: list[tuple[list[object], Path | None]] = [
         (["data", "shapes", shapes, "--scenes", scenes], variants),
         (["extract", MODEL, variants, "-o", cache, *reading], lens / "lens.json"),
         (["fit", "tuned", cache, "-o", lens], lens / "lens.json"),
-        (["eval", lens, cache, "-o", report, *["--overwrite"] * report.exists()], None),
+        (["eval", lens, cache, "-o", report, *replacing], None),
     ]
     for command, result in steps:
-        words, finished = [str(word) for word in command], result is not None and result.exists()
-        click.secho(f"\n$ actcache {shlex.join(words)}" + "  # done already" * finished, bold=True)
-        if not finished and (status := ctx.find_root().command.main(words, "actcache", standalone_mode=False)):
+        words = [str(word) for word in command]
+        if result is not None and result.exists():
+            click.secho(f"\n$ actcache {shlex.join(words)}  # done already", bold=True)
+            continue
+        click.secho(f"\n$ actcache {shlex.join(words)}", bold=True)
+        status = ctx.find_root().command.main(words, "actcache", standalone_mode=False)
+        if status:
             ctx.exit(status)

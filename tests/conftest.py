@@ -55,9 +55,15 @@ def text_cache(loaded, tmp_path_factory):
     return build
 
 
+@pytest.fixture(params=["banded", "dense"])
+def either_mask(request, monkeypatch):
+    """Even a tiny model's rows attend band by band, as long trees do on a CPU; or all at once, as on a GPU."""
+    monkeypatch.setattr(masks, "BAND", 8)
+    monkeypatch.setattr(masks, "MAX_DENSITY", 1 if request.param == "banded" else 0)
+
+
 @pytest.fixture
 def banded(monkeypatch):
-    """Even a tiny model's rows attend band by band, as long trees do."""
     monkeypatch.setattr(masks, "BAND", 8)
     monkeypatch.setattr(masks, "MAX_DENSITY", 1)
 

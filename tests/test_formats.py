@@ -1,6 +1,7 @@
 """What a release stored opens, whole, in every later one. The fixtures are never regenerated."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,11 @@ import safetensors.torch
 import torch
 
 import actcache
+from actcache.store.prefixes import derive_prefixes
 
-VERSIONS = sorted((Path(__file__).parent / "fixtures").glob("v*"))
+FIXTURES = Path(__file__).parent / "fixtures"
+VERSIONS = sorted(FIXTURES.glob("v*"))
+BACKBONE = FIXTURES / "v1/backbone"
 
 
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
@@ -41,3 +45,55 @@ def test_a_stored_head_opens(folder):
     for name, field in {"a": "probabilities", "b": "probabilities", "c": "noul"}.items():
         assert answers[name][field] == pytest.approx(stored["answers"][name][field], abs=2e-4)
     assert (len(head.history), len(head.training.test_groups)) == (6, 6)
+
+
+@pytest.fixture
+def begun(tmp_path):
+    """Two caches of format 1 with their data and lenses, made from the backbone that is stored beside the head."""
+    return shutil.copytree(FIXTURES / "begun-in-v1", tmp_path / "begun")
+
+
+def records_of(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("name", "added"),
+    [("texts", {"id": "new", "text": "an owl"}), ("passages", {"w": "owl", "t": "it hoots, and so it is an"})],
+)
+def test_a_cache_of_format_1_is_resumed_and_extended(name, added, begun, tmp_path):
+    records = [*records_of(begun / f"{name}.jsonl"), added]
+    options = {"stages": [2], "dtype": "float32"}
+    (old_part,) = actcache.open(begun / name).contents.parts
+    extended = actcache.extract(BACKBONE, records, begun / name, **options)
+    fresh = actcache.extract(BACKBONE, records, tmp_path / "fresh", prefill="", **options)
+    assert (extended.info()["format_version"], fresh.info()["format_version"]) == (1, 2)
+    assert sum(part.rows for part in extended.contents.parts) == len(fresh) > old_part.rows
+    assert extended.tokens == fresh.tokens
+    assert torch.allclose(extended.states(2), fresh.states(2), atol=1e-4)
+    assert not actcache.verify(begun / name).problems
+
+
+def test_lenses_of_format_1_read_new_caches_of_their_model_and_no_other(begun, tiny):
+    model = actcache.load_model(BACKBONE)
+    new = model.capture(records_of(begun / "texts.jsonl"), prefill="")
+    on_old, on_new = (actcache.lenses.evaluate(begun / "lens", cache) for cache in (begun / "texts", new))
+    assert on_new.groups == on_old.groups < len(new.groups)
+    assert on_new.stages[0]["kl"] == pytest.approx(on_old.stages[0]["kl"], rel=1e-3)
+    other = actcache.load_model(tiny("llama", seed=5)).capture("a cat")
+    for name in ("lens", "template"):
+        assert actcache.lenses.show(begun / name, new).tokens
+        with pytest.raises(actcache.ActcacheError, match="this lens is for"):
+            actcache.lenses.show(begun / name, other)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "paligemma2"])
+def test_format_1_derives_the_prefixes_that_format_2_stores(family, loaded, images):
+    records = [{"image": image, "prompt": prompt} for image in images[:2] for prompt in ("Why so?", "Why not?")]
+    for positions in ("text", "last"):
+        (part,) = loaded(family).capture(records, positions=positions).contents.parts
+        derived = derive_prefixes(part.table("tokens.parquet"), part.table("examples.parquet"), positions)
+        if positions == "text":
+            assert derived.tolist() == part.prefixes().tolist()
+        else:
+            assert len(set(derived)) == len(records)

@@ -120,6 +120,27 @@ def test_ranks_have_the_gradients_of_one_process(launched, tiny, monkeypatch):
     assert len(actcache.heads.load(launched / "head").history) == 1
 
 
+def failing_alone():
+    """Rank 1 fails while rank 0 waits for it in a collective."""
+    from actcache.runtime.ranks import together
+
+    def never(*_):
+        raise AssertionError("under NCCL this would wait for the other rank")
+
+    torch.distributed.destroy_process_group = never
+    with together() as ranks, ranks.process_group(torch.device("cpu")):
+        if ranks.rank:
+            raise actcache.ActcacheError("the cause")
+        torch.distributed.barrier()
+
+
+def test_a_rank_that_fails_does_not_wait_for_its_group():
+    program = "from tests.test_ranks import failing_alone; failing_alone()"
+    output = finish(torchrun("--no-python", sys.executable, "-c", program), succeeds=False)
+    assert "ActcacheError: the cause" in output
+    assert "would wait" not in output
+
+
 def dying(after):
     """The command line, in which rank 1 is killed once it has written some parts."""
     return (

@@ -131,6 +131,8 @@ class Runner:
         """Empty if the batch's prompts must go one at a time."""
         members = [prompts[member] for tree in trees for member in tree.members]
         shape = self._shape(members, trees)
+        if shape not in self.checked_shapes and shape.shares and shape.octaves[0] > LEAST_OCTAVE:
+            self._check_short_tree(shape)
         if not self.checked_shapes.get(shape, True):
             return []
         kept = [prompt.positions(self.rule) for prompt in members]
@@ -156,6 +158,18 @@ class Runner:
             PromptStates(prompts[member], positions, inputs[member].causal(), states, own)
             for member, positions, own in zip(batch.members, kept, nodes, strict=True)
         ]
+
+    def _check_short_tree(self, shape: BatchShape) -> None:
+        """Behind a long prefix, a branch that sees its siblings moves less than 16-bit rounding does. Here it shows."""
+        ids = self.backbone.sample_inputs()["input_ids"][0].cpu().numpy()
+        opening, rest = np.split(ids, [len(ids) // 3 + 1])
+        wrap = self.backbone.checkpoint.encoder.wrap
+        prompts = [wrap(np.concatenate([opening, np.roll(rest, turn)]), None) for turn in range(4)]
+        inputs = [DecoderInputs.of(self.backbone, prompt) for prompt in prompts]
+        for trees in plan_batches(inputs, TokenBudget(self.backbone.device)):
+            self._packed(prompts, inputs, trees)
+            if not self.checked_shapes.get(self._shape(prompts, trees), True):
+                self.checked_shapes[shape] = False
 
     def _choose_checked(self, members: list[Prompt], batch: PackedBatch) -> tuple[int, int]:
         """The member that would show a fault best, and the position at which its own nodes begin.

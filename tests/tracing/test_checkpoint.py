@@ -3,7 +3,6 @@
 import os
 import shutil
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +14,6 @@ from actcache import ActcacheError
 from tests.checkpoints import altered, edit_json, saved_in, shuffle_columns, swap_layers, with_sentencepiece
 from tests.conftest import sentences
 from tests.plain import Plain, relative_error
-
-V1 = Path(__file__).parent.parent / "fixtures/v1"
 
 
 @pytest.fixture
@@ -150,10 +147,3 @@ def test_sentencepiece_tokens_keep_their_spaces_and_bytes(kind, tiny, tmp_path):
     passages = [{"w": word, "t": f"a b c {'d' * n}"} for word in ("red", "blue") for n in range(1, 6)]
     table = actcache.lenses.fit_template(model.capture(passages), ridge=1).table(2)
     assert [lens.spell(token) for token in table["first_token"].to_pylist()] == [" blue", " red"]
-
-
-def test_format_1_files_match_their_model_and_its_new_caches(tmp_path):
-    head = actcache.heads.load(V1 / "head", backbone=V1 / "backbone")
-    head.save(tmp_path / "head")
-    again = actcache.heads.load(tmp_path / "head", backbone=V1 / "backbone")
-    assert again.training.seen.groups == head.training.seen.groups

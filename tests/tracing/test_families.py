@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import actcache
+from actcache.tracing import features
 from tests.conftest import checked_shapes, sentences
 from tests.families import TEXT_FAMILIES, UNLISTED_FAMILIES, VISION_FAMILIES
 from tests.plain import Plain, relative_error
 
-pytestmark = pytest.mark.usefixtures("banded")
 QUESTIONS = ["What colour is it? A. red", "What colour is it? A. blue or green", "What colour is it?", "Why"]
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -49,7 +49,7 @@ def text_by_role(cache):
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
-def test_vision_family_equals_plain_forward(family, tiny, loaded, images, tmp_path):
+def test_vision_family_equals_plain_forward(family, either_mask, tiny, loaded, images, tmp_path):
     records, model = image_records(images, family), loaded(family)
     cache = actcache.extract(model, records, tmp_path, positions="all")
     Plain(tiny(family)).assert_matches(cache, records)
@@ -58,8 +58,21 @@ def test_vision_family_equals_plain_forward(family, tiny, loaded, images, tmp_pa
     assert cache.causal == (family != "paligemma2")
 
 
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_the_tower_takes_several_images_at_once_as_on_a_gpu(family, tiny, loaded, images, monkeypatch, capsys):
+    monkeypatch.setitem(features.BATCH_VALUES, "cpu", features.BATCH_VALUES["cuda"])
+    model, sizes, run_tower = loaded(family), [], features.ImageFeatures._run_tower
+    monkeypatch.setattr(
+        features.ImageFeatures, "_run_tower", lambda store, batch: sizes.append(len(batch)) or run_tower(store, batch)
+    )
+    records = image_records(images, family)
+    Plain(tiny(family)).assert_matches(model.capture(records), records)
+    assert max(sizes) > 1
+    assert "one at a time" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("family", TEXT_FAMILIES)
-def test_text_family_equals_plain_forward(family, tiny, loaded, tmp_path):
+def test_text_family_equals_plain_forward(family, either_mask, tiny, loaded, tmp_path):
     plain, model = Plain(tiny(family)), loaded(family)
     records = text_records(chat=plain.processor.chat_template)
     plain.assert_matches(actcache.extract(model, records, tmp_path), records)
@@ -68,7 +81,7 @@ def test_text_family_equals_plain_forward(family, tiny, loaded, tmp_path):
 
 
 @pytest.mark.parametrize("family", UNLISTED_FAMILIES)
-def test_unlisted_family_equals_plain_forward(family, tiny, loaded, tmp_path):
+def test_unlisted_family_equals_plain_forward(family, either_mask, tiny, loaded, tmp_path):
     records = text_records(chat=False)
     Plain(tiny(family)).assert_matches(actcache.extract(loaded(family), records, tmp_path), records)
 
@@ -84,7 +97,7 @@ def test_softcap_follows_the_logits_not_the_config(family, softcap, loaded):
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "gemma3"])
-def test_bfloat16_is_stored_as_computed(family, loaded, images, tmp_path):
+def test_bfloat16_is_stored_as_computed(family, either_mask, loaded, images, tmp_path):
     records = [{"image": images[0], "prompt": question} for question in QUESTIONS]
     half, full = (
         actcache.extract(loaded(family, dtype), records, tmp_path / dtype) for dtype in ("bfloat16", "float32")

@@ -3,6 +3,7 @@ import torch
 
 import actcache
 from actcache import ActcacheError
+from actcache.tracing.anatomy import find_tower
 from tests.families import TEXT_FAMILIES, VISION_FAMILIES
 from tests.plain import Plain, relative_error
 
@@ -81,6 +82,50 @@ def test_a_layer_is_its_two_updates(family, loaded):
     assert torch.allclose(found[0] + 3, found[1])
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_stage_and_its_updates_sum_to_the_next_on_every_layer(family, loaded, images):
+    model, found = loaded(family), []
+    with model.trace(pair(family, images)[0]):
+        for layer in range(4):
+            found.append((model.stages[layer].clone(), model.heads[layer], model.attention[layer], model.mlp[layer]))
+        found.append((model.stages[4],))
+    for layer, (stage, heads, attention, mlp) in enumerate(found[:4]):
+        equal = torch.isclose(stage + attention + mlp, found[layer + 1][0], atol=1e-4).all(-1)
+        deepstack = family == "qwen3_vl" and layer < 2
+        assert torch.equal(~equal, model.positions("image") & deepstack)
+        assert heads.shape == (*stage.shape[:2], 2, 16)
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_a_repeated_image_meets_the_tower_once(family, loaded, images):
+    model, sizes = loaded(family), []
+    first, second = {"image": images[2], "prompt": "Why?"}, {"image": images[0], "prompt": "How?"}
+    expected = [logits_of(model, record)[0, -1] for record in (first, second)]
+    tower = model.module.get_submodule(find_tower(model.module))
+    with tower.register_forward_pre_hook(
+        lambda _, args, kwargs: sizes.append(len((*args, *kwargs.values())[0])), with_kwargs=True
+    ):
+        logits_of(model, first)
+        logits_of(model, [first] * 30)
+    assert sizes[1:] == sizes[:1]
+    mixed = logits_of(model, [first, second, first])[:, -1]
+    assert relative_error(mixed, torch.stack([*expected, expected[0]])) < 1e-4
+
+
+def test_the_last_logits_alone(loaded):
+    model, found = loaded("llama"), []
+    with model.trace(["a red cat", "dogs"], logits="last"):
+        found.append(model.logits)
+    assert torch.allclose(found[0], logits_of(model, ["a red cat", "dogs"])[:, -1:], atol=1e-5)
+    assert found[0].shape[1] == 1
+
+
+def test_one_donor_goes_to_every_record():
+    h, where = torch.zeros(3, 4, 2), torch.tensor([[False, False, False, True]] * 3)
+    for donor in (torch.ones(2), torch.ones(1, 2), torch.ones(4, 2), torch.ones(1, 4, 2)):
+        assert torch.equal(actcache.patch(h, donor, where), where[..., None].float().expand(3, 4, 2))
+
+
 def test_a_model_without_such_updates_says_so(loaded):
     with pytest.raises(ActcacheError, match="do not add one attention"):
         logits_of(loaded("bloom"), "a", lambda: loaded("bloom").mlp[0])
@@ -105,6 +150,18 @@ def test_edits_work_during_generation(family, loaded, images):
         found.append(tracer.result)
     assert [reply[-2:] for reply in model.replies(found[-1])] == ["zz", "zz"]
     assert torch.equal(found[-1][:, -3], found[0][:, 0])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_reply_survives_an_early_stop(loaded):
+    model = loaded("llama")
+    with model.generate("a cat", max_new_tokens=9) as tracer:
+        whole = tracer.result.save()
+    with model.generate("a cat", max_new_tokens=9, eos_token_id=whole[0, -8].item()) as tracer:
+        for _ in tracer.iter[:9]:
+            model.stages[2] = model.stages[2]
+    assert model.replies() == model.replies(whole[:, :-7])
+    assert model.replies() != model.replies(whole)
 
 
 def test_positions(loaded, images):

@@ -1,6 +1,7 @@
 """Real weights and real tokenizers, from huggingface.co."""
 
 import json
+from pydoc_data.topics import topics
 
 import pytest
 
@@ -34,3 +35,14 @@ def test_spelled_special_tokens_stay_text(name):
 def test_an_unknown_revision_is_refused():
     with pytest.raises(actcache.ActcacheError, match="cannot load model"):
         actcache.preview(SMOLVLM, ["a"], revision="no-such-branch")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_pythia_is_noisy_and_raises_no_false_alarm(dtype):
+    words = " ".join(topics.values()).split()
+    records = [" ".join([*words[:300], question]) for question in ("Why is it so?", "What is an object?", "No")]
+    records += [" ".join(words[40 * number : 41 * number + 5]) for number in range(1, 20)]
+    model = actcache.load_model("EleutherAI/pythia-70m", dtype=dtype)
+    model.capture(records)
+    assert {shape.shares for shape in checked_shapes(model)} == {True, False}
+    assert all(checked_shapes(model).values())
