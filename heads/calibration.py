@@ -1,35 +1,60 @@
 """Refit a head's temperatures on a user's data, with evidence from questions that each fit has not seen."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from actcache.data.sources import Data
-from actcache.heads.datasets import input_digests, open_questions, origins_of, read_items
-from actcache.heads.files import CALIBRATION_FILE, FORMAT_VERSION, fingerprint, load
-from actcache.heads.laya import Head
-from actcache.heads.metrics import MIN_ROWS, Answers, fit_temperatures
+from actcache.heads.datasets import Query, input_digests, open_questions, origins_of, read_items
+from actcache.heads.files import CALIBRATION_FILE, write_calibration
+from actcache.heads.head import Head
+from actcache.heads.loading import LOADING_HELP, load
+from actcache.heads.metrics import MIN_QUESTIONS, Predictions, fit_temperatures
+from actcache.heads.settings import N_PERMUTATIONS, PERMUTATIONS_HELP
 from actcache.runtime.errors import ActcacheError, require_positive
 from actcache.runtime.folders import Location
 from actcache.runtime.hashes import digest
+from actcache.runtime.options import checks_options, with_help
 from actcache.runtime.outputs import Output
-from actcache.runtime.records import publish_sealed
 from actcache.runtime.scratch import scratch_folder
 from actcache.stats.bootstrap import group_means
 from actcache.stats.seen import Seen
-from actcache.stats.splits import Split
+from actcache.stats.splits import Origins, Split
 from actcache.tracing.features import ImageFeatures
+from actcache.tracing.settings import ModelSettings
 
 FOLDS = 5
 
 
+@checks_options
+@with_help(permutations=PERMUTATIONS_HELP, loading=LOADING_HELP)
 def calibrate(
-    head: Head | Location, data: Data, *, n_permutations: int = 1, overwrite: bool = False, **options: Any
+    head: Head | Location,
+    data: Data,
+    *,
+    n_permutations: int = N_PERMUTATIONS,
+    backbone: Location | None = None,
+    dtype: str = ModelSettings.dtype,
+    device: str | None = None,
+    device_map: str | Mapping[str, Any] | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
-    """Set the head's temperatures, and return them with the evidence. Given a folder, they are saved there too.
+    """Refit a head's temperatures, and return them under `temperatures`, with `evidence` from five folds.
 
-    The options are those of `load`. Questions that the head was trained on are left out.
+    Questions that the head was trained on are left out. From then on, `evaluate` leaves out these questions too.
+
+    Args:
+        head: A `Head`, which is changed in memory, or its folder, where `calibration.json` is written.
+        data: A file or records of labelled questions: at least 30, in five groups.
+        {permutations}
+        {loading}
+        overwrite: Replace an earlier `calibration.json`. Its questions still count as seen.
+
+    Example:
+        >>> report = actcache.heads.calibrate("runs/head", "test.jsonl")
+        >>> report["evidence"]["ece_improvement"]
     """
     require_positive(n_permutations=n_permutations)
     source = open_questions(data)
@@ -37,51 +62,81 @@ def calibrate(
     if not isinstance(head, Head):
         output = Output.claim(head, CALIBRATION_FILE, [], overwrite=overwrite, inputs=source.files)
     with scratch_folder() as scratch:
-        given, head = read_items(source, scratch), load(head, **options)
-        items = head.training.unseen(given, calibrated=False)
-        origins = origins_of(items)
-        # A head whose training was split by group alone is calibrated in the same way.
-        cluster_of = {item.group: item.group for item in items} if head.training.seen.shared else origins.clusters()
-        groups = sorted(set(cluster_of.values()), key=lambda group: digest(group.encode()))
-        if len(items) < MIN_ROWS or len(groups) < FOLDS:
+        given = read_items(source, scratch)
+        head = load(head, backbone=backbone, dtype=dtype, device=device, device_map=device_map)
+        queries = head.training.unseen(given, calibrated=False)
+        origins = origins_of(queries)
+        clusters = _clusters(head, queries, origins)
+        if len(queries) < MIN_QUESTIONS or len(set(clusters)) < FOLDS:
             raise ActcacheError(
-                f"calibration needs {MIN_ROWS} questions in {FOLDS} groups that the head was not trained on, "
-                f"and there are {len(items)} in {len(groups)}"
+                f"calibration needs {MIN_QUESTIONS} questions in {FOLDS} groups that the head was not trained on, "
+                f"and there are {len(queries)} in {len(set(clusters))}"
             )
         features = ImageFeatures(head.backbone, lasting=True)
-        raw = Answers.of(head, items, features, permutations=n_permutations)
-    raw = replace(raw, groups=np.array([cluster_of[item.group] for item in items]))
-    fold_of = {group: rank % FOLDS for rank, group in enumerate(groups)}
-    folds = np.array([fold_of[cluster_of[item.group]] for item in items])
-    before, new = [head.temperature(item.question) for item in items], fit_temperatures(raw)
-    kept = {key: value for key, value in head.training.temperatures.items() if key.partition(":")[0] not in new}
-    fitted = [fit_temperatures(raw[folds != fold]) for fold in range(FOLDS)]
-    unseen = [fitted[fold].get(kind, old) for fold, kind, old in zip(folds, raw.types, before, strict=True)]
+        raw = Predictions.of(head, queries, features, permutations=n_permutations)
+
+    folds = _folds(clusters)
+    fold_temperatures = [fit_temperatures(raw[folds != fold]) for fold in range(FOLDS)]
+    before = [head.temperature(query.question) for query in queries]
+    out_of_fold = [
+        fold_temperatures[fold].get(kind, old) for fold, kind, old in zip(folds, raw.types, before, strict=True)
+    ]
+    versions = {"raw": raw, "checkpoint": raw.tempered(before), "calibrated_oof": raw.tempered(out_of_fold)}
+    temperatures = _updated(head.training.temperatures, fit_temperatures(raw))
     report = {
-        "temperatures": kept | new,
-        "fold_temperatures": fitted,
-        "questions": len(items),
-        "questions_left_out": len(given) - len(items),
+        "temperatures": temperatures,
+        "fold_temperatures": fold_temperatures,
+        "questions": len(queries),
+        "questions_left_out": len(given) - len(queries),
         "n_permutations": n_permutations,
-        "evidence": _evidence({"raw": raw, "checkpoint": raw.tempered(before), "calibrated_oof": raw.tempered(unseen)}),
+        "evidence": _evidence(versions, clusters),
     }
-    used = Seen.of(origins, Split(list(cluster_of), [], []), input_digests(items))
-    head.training = replace(head.training, temperatures=kept | new, calibrated_on=head.training.calibrated_on | used)
+
+    all_fitted = Split(training=list({query.group for query in queries}), validation=[], test=[])
+    calibrated_on = head.training.calibrated_on | Seen.of(origins, all_fitted, input_digests(queries))
+    head.training = replace(head.training, temperatures=temperatures, calibrated_on=calibrated_on)
     if output:
-        fields = report | {"head": fingerprint(head), "training": head.training.to_json()}
-        publish_sealed(output.draft(), FORMAT_VERSION, fields, [])
+        write_calibration(output, head.network, head.training, report)
     return report
 
 
-def _evidence(versions: dict[str, Answers]) -> dict[str, Any]:
-    """ECE and NLL with 95% intervals over groups, and the paired gain in ECE."""
-    points, draws = {}, {}
-    for name, answers in versions.items():
-        values = np.column_stack([answers.overconfidence, answers.nll])
-        means = np.vstack([values.mean(0), group_means(values, answers.groups.tolist())])  # type: ignore[list-item]
-        draws[name] = {"ece": np.abs(means[:, :-1]).sum(1), "nll": means[:, -1]}
-        points[name] = {metric: _interval(values) for metric, values in draws[name].items()}
-    return points | {"ece_improvement": _interval(draws["checkpoint"]["ece"] - draws["calibrated_oof"]["ece"])}
+def _clusters(head: Head, queries: list[Query], origins: Origins) -> list[str]:
+    """For each query, the name of what it shares a fold and a resample with."""
+    if head.training.seen.shared:  # Its training was split by group alone, so its calibration is too.
+        return [query.group for query in queries]
+    cluster_of = origins.clusters()
+    return [cluster_of[query.group] for query in queries]
+
+
+def _folds(clusters: list[str]) -> np.ndarray:
+    """For each query, its fold. Clusters are dealt out in the order of their digests, whatever the file's order."""
+    ranked = sorted(set(clusters), key=lambda cluster: digest(cluster.encode()))
+    fold_of = {cluster: rank % FOLDS for rank, cluster in enumerate(ranked)}
+    return np.array([fold_of[cluster] for cluster in clusters])
+
+
+def _updated(old: dict[str, float], fitted: dict[str, float]) -> dict[str, float]:
+    """A fitted type loses all its old temperatures, such as that of "choice:3-5". Other types keep theirs."""
+    kept = {key: value for key, value in old.items() if key.partition(":")[0] not in fitted}
+    return kept | fitted
+
+
+def _evidence(versions: dict[str, Predictions], clusters: list[str]) -> dict[str, Any]:
+    """Each version's ECE and NLL with 95% intervals over clusters, and the paired gain in ECE."""
+    evidence: dict[str, Any] = {}
+    eces = {}
+    for name, predictions in versions.items():
+        eces[name] = np.abs(_mean_and_resamples(predictions.overconfidence, clusters)).sum(1)
+        nlls = _mean_and_resamples(predictions.nll[:, None], clusters)[:, 0]
+        evidence[name] = {"ece": _interval(eces[name]), "nll": _interval(nlls)}
+    evidence["ece_improvement"] = _interval(eces["checkpoint"] - eces["calibrated_oof"])
+    return evidence
+
+
+def _mean_and_resamples(values: np.ndarray, clusters: list[str]) -> np.ndarray:
+    """The columns' means, and below them their means in each resample. Every call draws the same resamples."""
+    resamples: Any = group_means(values, clusters)  # It is None only with fewer clusters than there are folds.
+    return np.vstack([values.mean(0), resamples])
 
 
 def _interval(values: np.ndarray) -> dict[str, float]:

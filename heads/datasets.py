@@ -25,7 +25,7 @@ COLUMNS |= {"label", "labels", "target", "targets"}
 IMAGE_NAMES = re.compile("image|img|photo|picture")
 
 
-class Item(NamedTuple):
+class Query(NamedTuple):
     """One question about one state."""
 
     state: State
@@ -44,25 +44,25 @@ class Item(NamedTuple):
         return digest((self.state.text or self.question.instructions).encode(errors="replace"))
 
 
-def origins_of(items: Sequence[Item]) -> Origins:
-    """An item's subjects are digests of its images' bytes and pixels; or else of its text; or else of its question."""
+def origins_of(queries: Sequence[Query]) -> Origins:
+    """An query's subjects are digests of its images' bytes and pixels; or else of its text; or else of its question."""
 
     @cache
     def image_digests(image: ImageFile) -> list[str]:
         return [image.digest, pixel_digest(load_image(image))]
 
-    def subjects(item: Item) -> list[str]:
-        if item.state.images:
-            with blaming(item.source):
-                return [name for image in item.state.images for name in image_digests(image)]
-        return [item.default_group if item.state.text else digest_json(item.question)]
+    def subjects(query: Query) -> list[str]:
+        if query.state.images:
+            with blaming(query.source):
+                return [name for image in query.state.images for name in image_digests(image)]
+        return [query.default_group if query.state.text else digest_json(query.question)]
 
-    return Origins.of([item.group for item in items], [subjects(item) for item in items])
+    return Origins.of([query.group for query in queries], [subjects(query) for query in queries])
 
 
-def input_digests(items: Sequence[Item]) -> np.ndarray:
-    """Of each item's whole input, which stands where a lens has a state's prefix."""
-    digests = (digest_json([item.state.image_key, item.state.text, item.question]) for item in items)
+def input_digests(queries: Sequence[Query]) -> np.ndarray:
+    """Of each query's whole input, which stands where a lens has a state's prefix."""
+    digests = (digest_json([query.state.image_key, query.state.text, query.question]) for query in queries)
     return np.array([int(each[:16], 16) for each in digests], np.uint64)
 
 
@@ -70,21 +70,21 @@ def open_questions(data: Data) -> Source:
     return open_source(data, ["question", "questions"])
 
 
-def read_items(source: Source, scratch: Path, *, labelled: bool = True) -> list[Item]:
+def read_items(source: Source, scratch: Path, *, labelled: bool = True) -> list[Query]:
     """`scratch` is where embedded images wait while they are in use."""
     finder = ImageFinder(scratch)
-    items: list[Item] = []
+    queries: list[Query] = []
     labels: list[tuple[Readings, Any]] = []
     for number, record in enumerate(source.records):
         with blaming(record.place):
             fields = lowered(record.read())
-            for item, label, target in _items(fields, record, number, finder):
-                items.append(item)
+            for query, label, target in _items(fields, record, number, finder):
+                queries.append(query)
                 if labelled:
-                    labels.append((_read_label(item, label, record), target))
-    if not items:
+                    labels.append((_read_label(query, label, record), target))
+    if not queries:
         raise ActcacheError(f"{source.name} is empty")
-    return _with_labels(items, labels) if labelled else items
+    return _with_labels(queries, labels) if labelled else queries
 
 
 def parse_questions(questions: Any, form: str = "json") -> dict[str, Question]:
@@ -97,7 +97,9 @@ def parse_questions(questions: Any, form: str = "json") -> dict[str, Question]:
     return parsed
 
 
-def _items(fields: dict[str, Any], record: Record, number: int, finder: ImageFinder) -> Iterator[tuple[Item, Any, Any]]:
+def _items(
+    fields: dict[str, Any], record: Record, number: int, finder: ImageFinder
+) -> Iterator[tuple[Query, Any, Any]]:
     """A record's questions, each with its label and its target as they are written."""
     state = _state(fields, record, finder)
     if fields.get("questions") is not None:
@@ -112,10 +114,10 @@ def _items(fields: dict[str, Any], record: Record, number: int, finder: ImageFin
     if isinstance(targets, Mapping) and (strays := targets.keys() - questions.keys()):
         raise ActcacheError(f"`targets` names {min(strays)!r}, which is not one of the questions")
     for name, question in questions.items():
-        item = Item(state, question, record.place, name, fields.get("id", number))
+        query = Query(state, question, record.place, name, fields.get("id", number))
         label = labels.get(name) if isinstance(labels, Mapping) else None
         target = targets.get(name) if isinstance(targets, Mapping) else targets
-        yield item._replace(group=group or item.default_group), label, target
+        yield query._replace(group=group or query.default_group), label, target
 
 
 def _state(fields: dict[str, Any], record: Record, finder: ImageFinder) -> State:
@@ -154,25 +156,27 @@ def _from_cell(value: Any, record: Record) -> Any:
     return value
 
 
-def _read_label(item: Item, label: Any, record: Record) -> Readings:
+def _read_label(query: Query, label: Any, record: Record) -> Readings:
     if label is None:
-        raise ActcacheError("it has no `label`" if item.name == "question" else f"`labels` has none for {item.name!r}")
-    return item.question.read_label(label, record.place, record.form)
+        raise ActcacheError(
+            "it has no `label`" if query.name == "question" else f"`labels` has none for {query.name!r}"
+        )
+    return query.question.read_label(label, record.place, record.form)
 
 
-def _with_labels(items: list[Item], labels: list[tuple[Readings, Any]]) -> list[Item]:
+def _with_labels(queries: list[Query], labels: list[tuple[Readings, Any]]) -> list[Query]:
     """Whether labels are names or indices is decided once for all the questions that have the same options."""
     alike = defaultdict(list)
-    for number, item in enumerate(items):
-        alike[item.question.names, item.question.descriptions].append(number)
-    labelled = list(items)
+    for number, query in enumerate(queries):
+        alike[query.question.names, query.question.descriptions].append(number)
+    labelled = list(queries)
     for numbers in alike.values():
         chosen = choose_answers([labels[number][0] for number in numbers], "save the file as JSONL")
         for number, label in zip(numbers, chosen, strict=True):
-            item = items[number]
-            with blaming(item.source):
-                target = _target(labels[number][1], label, len(item.question.names))
-            labelled[number] = item._replace(label=label, target=target)
+            query = queries[number]
+            with blaming(query.source):
+                target = _target(labels[number][1], label, len(query.question.names))
+            labelled[number] = query._replace(label=label, target=target)
     return labelled
 
 

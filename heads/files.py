@@ -1,18 +1,22 @@
-"""A head on disk: its own weights, the backbone's that training changed, and the name of the rest."""
+"""A head on disk: its own weights, the backbone's that training changed, and the name of the rest.
+
+head.json              the checksummed record: backbone, settings, temperatures and seen data
+network.safetensors    the head's weights
+backbone.safetensors   the backbone's parameters that training changed
+history.jsonl, .png    the training history
+calibration.json       if `calibrate` has run: a record whose temperatures and seen data replace those above
+"""
 
 import json
-import os
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import safetensors.torch
-import torch
+from torch import Tensor
 
-from actcache.heads.backbones import load_backbone
 from actcache.heads.fitted import Training
-from actcache.heads.laya import Head
-from actcache.heads.published import CONFIG_FILE, load_published
+from actcache.heads.network import Network
 from actcache.heads.settings import HeadSettings
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder, Location
@@ -21,96 +25,97 @@ from actcache.runtime.outputs import MARKERS, Draft, Output, owned_files
 from actcache.runtime.records import Sealed, publish_sealed
 from actcache.runtime.reports.cards import write_card
 from actcache.runtime.reports.history import HISTORY_FIGURE, HISTORY_FILE, history_files
-from actcache.tracing.settings import ModelSettings
 
 FORMAT_VERSION = 2
 HEAD_FILE = MARKERS["head"]
-NETWORK_FILE, BACKBONE_FILE = "network.safetensors", "backbone.safetensors"
+NETWORK_FILE = "network.safetensors"
+BACKBONE_FILE = "backbone.safetensors"
 CALIBRATION_FILE = "calibration.json"
 CURVES = {"train_ce": "training cross-entropy", "val_nll": "validation NLL", "val_accuracy": "validation accuracy"}
 
 
 def claim_head(location: Location, overwrite: bool, inputs: Iterable[Any] = ()) -> Output:
+    """Check, before the work begins, that a head may be written there."""
     names = [NETWORK_FILE, BACKBONE_FILE, HISTORY_FILE, HISTORY_FIGURE]
     output = Output.claim(location, HEAD_FILE, names, overwrite=overwrite, inputs=inputs)
-    if not owned_files(output.folder, CALIBRATION_FILE):  # Another's file of that name would be read as the head's.
+    if not owned_files(output.folder, CALIBRATION_FILE):  # A user's file of that name would be read as the head's.
         output.require_free([CALIBRATION_FILE])
     return output
 
 
-def save(head: Head, location: Location, overwrite: bool) -> None:
-    publish_head(head, claim_head(location, overwrite).draft())
+@dataclass(frozen=True)
+class StoredHead:
+    """What a head's files hold. Reading them needs no model."""
+
+    source: dict[str, Any]
+    """The backbone's `id` and `revision`, and the digests of its weights."""
+    processor: Any
+    settings: HeadSettings
+    training: Training
+    network_weights: dict[str, Tensor]
+    backbone_weights: dict[str, Tensor]
+    history: list[dict[str, Any]]
+
+    @classmethod
+    def find(cls, folder: Folder) -> "StoredHead | None":
+        """None if the folder has no head of actcache's."""
+        record = Sealed.find(folder, HEAD_FILE, FORMAT_VERSION)
+        if record is None:
+            return None
+        source = dict(record.fields["backbone"])
+        processor = source.pop("processor")
+        return cls(
+            source=source,
+            processor=processor,
+            settings=HeadSettings(**record.fields["settings"]),
+            training=Training.from_json(record.fields["training"], record.version),
+            network_weights=safetensors.torch.load(record.read(NETWORK_FILE)),
+            backbone_weights=safetensors.torch.load(record.read(BACKBONE_FILE)),
+            history=[json.loads(line) for line in record.read(HISTORY_FILE).splitlines()],
+        )
+
+    def publish(self, draft: Draft) -> None:
+        """Make this the result in the draft's folder. An earlier head's calibration goes with that head."""
+        folder = draft.output.folder
+        files = {NETWORK_FILE: _to_bytes(self.network_weights), BACKBONE_FILE: _to_bytes(self.backbone_weights)}
+        files |= history_files(self.history, CURVES)
+        for name, content in files.items():
+            draft.write(name, content)
+        fields = {
+            "backbone": self.source | {"processor": self.processor},
+            "settings": asdict(self.settings),
+            "training": self.training.to_json(),
+        }
+        publish_sealed(draft, FORMAT_VERSION, fields, list(files), outdated=owned_files(folder, CALIBRATION_FILE))
+        facts = {
+            "backbone": self.source["id"],
+            "revision": self.source["revision"],
+            "temperatures": self.training.temperatures,
+        }
+        contents = "This holds the backbone's layers that training changed, and the names of the groups that it saw."
+        write_card(folder, "A Laya head", facts, "heads.load", contents)
 
 
-def publish_head(head: Head, draft: Draft) -> None:
-    folder = draft.output.folder
-    if "weights" not in head.source:
-        raise ActcacheError(f"a published head is saved already, at {head.location}; copy that folder")
-    fields = {
-        "backbone": head.source | {"processor": head.backbone.checkpoint.settings.processor},
-        "settings": asdict(head.settings),
-        "training": head.training.to_json(),
-    }
-    weights = {NETWORK_FILE: head.network.state_dict(), BACKBONE_FILE: head.tuned}
-    files = {
-        name: safetensors.torch.save({key: value.cpu() for key, value in each.items()})
-        for name, each in weights.items()
-    }
-    files |= history_files(head.history, CURVES)
-    for name, content in files.items():
-        draft.write(name, content)
-    publish_sealed(draft, FORMAT_VERSION, fields, list(files), outdated=owned_files(folder, CALIBRATION_FILE))
-    facts = {
-        "backbone": head.source["id"],
-        "revision": head.source["revision"],
-        "temperatures": head.training.temperatures,
-    }
-    contents = "This holds the backbone's layers that training changed, and the names of the groups that it saw."
-    write_card(folder, "A Laya head", facts, "heads.load", contents)
-    head.location = str(folder)
+def write_calibration(output: Output, network: Network, training: Training, report: dict[str, Any]) -> None:
+    fields = report | {"head": _fingerprint(network), "training": training.to_json()}
+    publish_sealed(output.draft(), FORMAT_VERSION, fields, [])
 
 
-def load(location: Location | Head, *, backbone: Location | None = None, **options: Any) -> Head:
-    """Open a head of ours, or a published Laya Vision checkpoint, with any temperatures that `calibrate` left there.
-
-    `backbone` says where the base model is, if it has moved. The options are `device` and `dtype`.
-    """
-    if isinstance(location, Head):
-        return location
-    folder = Folder.at(location)
-    if sealed := Sealed.find(folder, HEAD_FILE, FORMAT_VERSION):
-        head = _read(sealed, backbone, options)
-    elif folder.has(CONFIG_FILE):
-        head = load_published(folder, backbone, options)
-    else:
-        raise ActcacheError(f"{folder} is not a head: it has no {HEAD_FILE}; make one with `actcache laya train`")
-    head.location = str(folder)
-    if calibration := Sealed.find(folder, CALIBRATION_FILE, FORMAT_VERSION):
-        fields = calibration.fields
-        if fields["head"] != fingerprint(head):
-            raise ActcacheError(f"{folder}/{CALIBRATION_FILE} is another head's; remove it, or calibrate again")
-        head.training = Training.from_json(fields["training"], calibration.version)
-    return head
+def read_calibration(folder: Folder, network: Network) -> Training | None:
+    """What `calibrate` left in the folder for this network, if anything."""
+    record = Sealed.find(folder, CALIBRATION_FILE, FORMAT_VERSION)
+    if record is None:
+        return None
+    if record.fields["head"] != _fingerprint(network):
+        raise ActcacheError(f"{folder}/{CALIBRATION_FILE} is another head's; remove it, or calibrate again")
+    return Training.from_json(record.fields["training"], record.version)
 
 
-def fingerprint(head: Head) -> str:
-    scorer = head.network.scorer[-1].weight
-    return digest_json(scorer.tolist())  # type: ignore[operator]
+def _fingerprint(network: Network) -> str:
+    """A digest of the scorer's last weights, which tell one training from another."""
+    last_layer: Any = network.scorer[-1]
+    return digest_json(last_layer.weight.tolist())
 
 
-def _read(sealed: Sealed, moved: Location | None, options: dict[str, Any]) -> Head:
-    source, settings = dict(sealed.fields["backbone"]), HeadSettings(**sealed.fields["settings"])
-    name = os.fspath(moved or source["id"])
-    loading = ModelSettings(None if moved else source["revision"], processor=source.pop("processor"), **options)
-    backbone = load_backbone(name, loading, settings.image_size)
-    if not backbone.identify().has_weights(source["weights"], source.get("unordered_weights")):
-        raise ActcacheError(f"{name} does not have the weights that {sealed.folder} was trained on; pass --backbone")
-    head = Head(backbone, settings)
-    head.network.load_state_dict(safetensors.torch.load(sealed.read(NETWORK_FILE)))
-    head.source, head.tuned = source, safetensors.torch.load(sealed.read(BACKBONE_FILE))
-    with torch.no_grad():
-        for key, value in head.tuned.items():
-            backbone.module.get_parameter(key).copy_(value)
-    head.training = Training.from_json(sealed.fields["training"], sealed.version)
-    head.history = [json.loads(line) for line in sealed.read(HISTORY_FILE).splitlines()]
-    return head
+def _to_bytes(weights: dict[str, Tensor]) -> bytes:
+    return safetensors.torch.save({name: value.cpu() for name, value in weights.items()})

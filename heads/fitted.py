@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from actcache.heads.datasets import Item, input_digests, origins_of
+from actcache.heads.datasets import Query, input_digests, origins_of
 from actcache.heads.settings import TYPES
 from actcache.stats.seen import Seen
 
@@ -25,14 +25,14 @@ class Training:
         """Those that training kept for `evaluate`."""
         return self.seen.test_groups
 
-    def unseen(self, items: list[Item], *, calibrated: bool = True) -> list[Item]:
-        """The items that the head was not trained on, nor, if `calibrated`, calibrated on."""
-        origins = origins_of(items)
-        inputs = input_digests(items)
-        known = np.zeros(len(items), bool)
+    def unseen(self, queries: list[Query], *, calibrated: bool = True) -> list[Query]:
+        """The queries that the head was not trained on, nor, if `calibrated`, calibrated on."""
+        origins = origins_of(queries)
+        inputs = input_digests(queries)
+        known = np.zeros(len(queries), bool)
         for seen in [self.seen, self.calibrated_on] if calibrated else [self.seen]:
             known |= seen.has_examples(origins) | seen.has_prefixes(inputs)
-        return [item for item, is_known in zip(items, known, strict=True) if not is_known]
+        return [query for query, is_known in zip(queries, known, strict=True) if not is_known]
 
     def to_json(self) -> dict[str, Any]:
         fields = {"temperatures": self.temperatures, "summary": self.summary}

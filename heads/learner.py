@@ -1,48 +1,60 @@
-"""One batch's gradient. Under torchrun each rank takes a run of its questions, through DistributedDataParallel."""
+"""One batch's loss. Under torchrun each rank takes a share of its questions, through DistributedDataParallel."""
 
 from collections.abc import Sequence
 
 import torch
+from jaxtyping import Float
 from torch import Tensor, distributed, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from actcache.heads.datasets import Item
-from actcache.heads.laya import Head, Order
+from actcache.heads.datasets import Query
+from actcache.heads.head import Head
 from actcache.heads.objective import cross_entropy, policy_loss
+from actcache.heads.sequences import Order
 from actcache.runtime.ranks import Ranks
 from actcache.tracing.features import ImageFeatures
 
 
 class Learner(nn.Module):
-    """The loss, as a module that holds every parameter that trains."""
+    """The loss, as a module that holds every parameter that trains, which is what DistributedDataParallel needs."""
 
     def __init__(
-        self, head: Head, features: ImageFeatures, parameters: Sequence[Tensor], rlcd: bool, ranks: Ranks
+        self, head: Head, features: ImageFeatures, parameters: Sequence[Tensor], objective: str, ranks: Ranks
     ) -> None:
         super().__init__()
-        self.head, self.features, self.rlcd, self.ranks = head, features, rlcd, ranks
+        self.head = head
+        self.features = features
+        self.objective = objective
+        self.ranks = ranks
         self.trained = nn.ParameterList(parameters)
 
-    def wrapped(self) -> nn.Module:
+    def across_ranks(self) -> nn.Module:
         if self.ranks.size == 1:
             return self
-        return nn.parallel.DistributedDataParallel(self, find_unused_parameters=True)  # A batch may have no image.
+        # A batch with no image leaves the connector unused.
+        return nn.parallel.DistributedDataParallel(self, find_unused_parameters=True)
 
-    def forward(self, pairs: list[tuple[Item, Order]], noise: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, pairs: Sequence[tuple[Query, Order]], noise: Float[Tensor, "samples rows options"]
+    ) -> tuple[Tensor, Tensor]:
         """A loss whose mean over the ranks is the batch's summed loss, and the batch's summed cross-entropy."""
-        rank, size = self.ranks.rank, self.ranks.size
-        ours = slice(len(pairs) * rank // size, len(pairs) * (rank + 1) // size)
-        logits, items = self.head.logits(pairs[ours], self.features), [item for item, _ in pairs[ours]]
-        targets = pad_sequence([torch.tensor(item.target) for item in items], True, -1).to(logits.device)
-        present, targets = targets >= 0, targets.clamp_min(0)
-        loss = plain = cross_entropy(logits, targets).sum()
-        if self.rlcd:
-            ordinal = torch.tensor([item.question.type == "score" for item in items], device=logits.device)
-            noise = noise[:, ours, : logits.shape[1]].to(logits)
-            loss = loss + policy_loss(logits, targets, present, ordinal, noise, self._total).sum()
-        return loss * size, self._total(plain.detach().clone())
+        start = len(pairs) * self.ranks.rank // self.ranks.size
+        stop = len(pairs) * (self.ranks.rank + 1) // self.ranks.size
+        queries = [query for query, _ in pairs[start:stop]]
+        logits = self.head.logits(pairs[start:stop], self.features)
+        padded = pad_sequence([torch.tensor(query.target) for query in queries], batch_first=True, padding_value=-1)
+        present = padded.to(logits.device) >= 0
+        targets = padded.to(logits.device).clamp_min(0)
 
-    def _total(self, value: Tensor) -> Tensor:
+        own_cross_entropy = cross_entropy(logits, targets).sum()
+        loss = own_cross_entropy
+        if self.objective == "rlcd":
+            ordinal = torch.tensor([query.question.type == "score" for query in queries], device=logits.device)
+            own_noise = noise[:, start:stop, : logits.shape[1]].to(logits)
+            loss = loss + policy_loss(logits, targets, present, ordinal, own_noise, self._sum_over_ranks).sum()
+        return loss * self.ranks.size, self._sum_over_ranks(own_cross_entropy.detach().clone())
+
+    def _sum_over_ranks(self, value: Tensor) -> Tensor:
         if self.ranks.size > 1:
             distributed.all_reduce(value)
         return value

@@ -1,4 +1,8 @@
-"""SOAP for the head's matrices and AdamW for the rest, on float32 copies, since bfloat16 rounds a small step away."""
+"""What trains, where it starts, and how it steps.
+
+SOAP steps the head's matrices and AdamW the rest. Both work on float32 master copies, since bfloat16 would round a
+small step away.
+"""
 
 import math
 from collections.abc import Iterable
@@ -7,8 +11,9 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from actcache.heads.datasets import Item
-from actcache.heads.laya import Head, Order
+from actcache.heads.datasets import Query
+from actcache.heads.head import Head
+from actcache.heads.sequences import Order
 from actcache.heads.settings import TYPES, TrainSettings
 from actcache.heads.soap import Soap
 from actcache.runtime.errors import ActcacheError
@@ -17,98 +22,128 @@ from actcache.tracing.features import ImageFeatures
 
 WEIGHT_DECAY = 0.01
 GRADIENT_CLIP = 1.0
-WARM_UP = 0.03
+WARM_UP_SHARE = 0.03
+FINAL_RATE_SHARE = 0.1
 CENTRING_QUESTIONS = 48
 
 
 class Optimiser:
     def __init__(self, head: Head, settings: TrainSettings) -> None:
-        self.backbone = unfreeze(head, settings)
-        self.live = {f"network.{name}": value for name, value in head.network.named_parameters()} | self.backbone
-        self.masters = {name: value.detach().float() for name, value in self.live.items()}  # A float32 one is its own.
-        own = {name: value for name, value in self.masters.items() if name not in self.backbone}
-        matrices = {name: value for name, value in own.items() if value.ndim == 2 and min(value.shape) > len(TYPES)}
-        groups = [
-            {"params": [value for name, value in own.items() if name not in matrices], "lr": settings.head_rate},
-            {"params": [self.masters[name] for name in self.backbone], "lr": settings.backbone_rate},
+        self.backbone_parameters = unfreeze(head, settings)
+        head_parameters = {f"network.{name}": value for name, value in head.network.named_parameters()}
+        self.parameters = head_parameters | self.backbone_parameters
+        # A float32 parameter shares its memory with its master.
+        self.masters = {name: value.detach().float() for name, value in self.parameters.items()}
+
+        matrices = [name for name, value in head_parameters.items() if _is_full_matrix(value)]
+        vectors = [name for name in head_parameters if name not in matrices]
+        soap = Soap([self.masters[name] for name in matrices], settings.head_rate, WEIGHT_DECAY)
+        adam_groups = [
+            {"params": [self.masters[name] for name in vectors], "lr": settings.head_rate},
+            {"params": [self.masters[name] for name in self.backbone_parameters], "lr": settings.backbone_rate},
         ]
-        soap = Soap(matrices.values(), settings.head_rate, WEIGHT_DECAY)
-        adam = torch.optim.AdamW(groups, weight_decay=WEIGHT_DECAY, fused=True)
-        self.rules = soap, adam
-        self.rates = [(group, group["lr"]) for rule in self.rules for group in rule.param_groups]
+        adam = torch.optim.AdamW(adam_groups, weight_decay=WEIGHT_DECAY, fused=True)
+        self.optimisers = [soap, adam]
+        self.peak_rates = [(group, group["lr"]) for group in soap.param_groups + adam.param_groups]
         self.moments = {name: (soap if name in matrices else adam).state[value] for name, value in self.masters.items()}
 
-    def gather(self) -> None:
-        """Move the gradients of a backward pass onto the copies, where they add up."""
-        for name, value in self.live.items():
-            if (gradient := value.grad) is not None:
-                master, value.grad = self.masters[name], None
-                master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
+    def accumulate_gradients(self) -> None:
+        """Move the gradients of a backward pass onto the masters, where they add up."""
+        for name, parameter in self.parameters.items():
+            if parameter.grad is None:
+                continue
+            gradient = parameter.grad
+            parameter.grad = None
+            master = self.masters[name]
+            if master.grad is None:
+                master.grad = gradient.float()
+            else:
+                master.grad.add_(gradient)
 
     def step(self, done: int, steps: int) -> float:
-        """Returns the gradient's norm. The rate warms up, and then falls along a cosine to a tenth."""
-        factor = min(1, (done + 1) / max(WARM_UP * steps, 1)) * (0.1 + 0.45 * (1 + math.cos(math.pi * done / steps)))
-        for group, rate in self.rates:
-            group["lr"] = rate * factor
+        """Take the step after `done` of `steps`, unless the gradient is not finite. Returns the gradient's norm."""
+        for group, peak_rate in self.peak_rates:
+            group["lr"] = peak_rate * _rate_share(done, steps)
         norm = nn.utils.clip_grad_norm_(self.masters.values(), GRADIENT_CLIP)
-        for rule in self.rules if norm.isfinite() else ():
-            rule.step()
-            rule.zero_grad()
-        self._publish()
+        if norm.isfinite():
+            for optimiser in self.optimisers:
+                optimiser.step()
+                optimiser.zero_grad()
+        self._copy_masters_back()
         return norm.item()
 
     def state(self) -> dict[str, Tensor]:
-        moments = {f"{name}:{key}": value for name, state in self.moments.items() for key, value in state.items()}
-        return {name: value.cpu() for name, value in (self.masters | moments).items()}
+        """Each master under its parameter's name, and each of its moments under `name:moment`."""
+        state = dict(self.masters)
+        for name, moments in self.moments.items():
+            state |= {f"{name}:{moment}": value for moment, value in moments.items()}
+        return {key: value.cpu() for key, value in state.items()}
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        for full, value in state.items():
-            name, _, key = full.partition(":")
-            if key:
-                self.moments[name][key] = value.to(self.masters[name].device)
+        for key, value in state.items():
+            name, _, moment = key.partition(":")
+            if moment:
+                self.moments[name][moment] = value.to(self.masters[name].device)
             else:
                 self.masters[name].copy_(value)
-        self._publish()
+        self._copy_masters_back()
 
     @torch.no_grad()
-    def _publish(self) -> None:
-        for name, value in self.backbone.items():
-            if value.dtype != torch.float32:
-                value.copy_(self.masters[name])
+    def _copy_masters_back(self) -> None:
+        for name, parameter in self.backbone_parameters.items():
+            if parameter.dtype != torch.float32:
+                parameter.copy_(self.masters[name])
+
+
+def _is_full_matrix(parameter: Tensor) -> bool:
+    """The type embeddings and the scorer's last weight are only a few vectors."""
+    return parameter.ndim == 2 and min(parameter.shape) > len(TYPES)
+
+
+def _rate_share(done: int, steps: int) -> float:
+    """Of the peak rate: a linear warm-up, times a cosine that falls to `FINAL_RATE_SHARE`."""
+    warm_up = min(1, (done + 1) / max(WARM_UP_SHARE * steps, 1))
+    cosine = (1 + math.cos(math.pi * done / steps)) / 2
+    return warm_up * (FINAL_RATE_SHARE + (1 - FINAL_RATE_SHARE) * cosine)
 
 
 @torch.no_grad()
-def centre(head: Head, drawn: Iterable[tuple[Item, Order]], features: ImageFeatures) -> None:
+def centre_type_embeddings(head: Head, drawn: Iterable[tuple[Query, Order]], features: ImageFeatures) -> None:
     """Start each type's embedding at minus the mean state of its markers.
 
     Every marker is the same token, so nine tenths of its state's length is common to all. From a random start the
     head's norms see little else, and training stays at chance for hundreds of steps.
     """
     pairs = list(islice(drawn, CENTRING_QUESTIONS))
-    shown = [head.show(item, order, features) for item, order in pairs]
-    means = {at: h[shown[at].row.markers].float().mean(0) for at, h in enumerate(head.reader.read(shown, features))}
+    rows = [head.row(query, order, features) for query, order in pairs]
+    row_states = head.tracer.last_states(rows, features)
+    means = [states[row.markers].float().mean(0) for (_, row), states in zip(rows, row_states, strict=True)]
     for embedding, kind in zip(head.network.type_emb.weight, TYPES, strict=True):
-        own = [mean for at, mean in means.items() if pairs[at][0].question.type == kind]
-        embedding.copy_(-torch.stack(own or list(means.values())).mean(0))
+        of_type = [mean for mean, (query, _) in zip(means, pairs, strict=True) if query.question.type == kind]
+        embedding.copy_(-torch.stack(of_type or means).mean(0))
 
 
 def unfreeze(head: Head, settings: TrainSettings) -> dict[str, nn.Parameter]:
     """The backbone's parameters that train. The vision tower's never do."""
-    backbone, module = head.backbone, head.backbone.module
+    backbone = head.backbone
+    module = backbone.module
     layers = module.get_submodule(backbone.anatomy.layers)
-    training = {"head": [], "last-n": layers[-settings.last_n :], "full": layers}[settings.train]
+    trained_layers = []
     if settings.train == "full":
+        trained_layers = list(layers)
         module.requires_grad_(True)
         if backbone.checkpoint.sees_images:
-            if not (tower := find_tower(module)):
+            tower = find_tower(module)
+            if not tower:
                 raise ActcacheError(f"cannot find the vision tower of {backbone.checkpoint.name}; use --train last-n")
             module.get_submodule(tower).requires_grad_(False)
     elif settings.train == "last-n":
-        for part in (*training, module.get_submodule(backbone.anatomy.norm)):
+        trained_layers = list(layers[-settings.last_n :])
+        for part in [*trained_layers, module.get_submodule(backbone.anatomy.norm)]:
             part.requires_grad_(True)
     if settings.checkpointing:
         module.activation_checkpointing_enable()
         module.disable_input_require_grads()  # Or the frozen layers below would be differentiated too.
-        for layer in training:
+        for layer in trained_layers:
             layer.training = True  # Checkpointing needs this of the layer alone. Its children keep dropout off.
     return {name: value for name, value in module.named_parameters() if value.requires_grad}

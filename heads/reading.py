@@ -14,7 +14,7 @@ from einops import rearrange, repeat
 from jaxtyping import Float
 from torch import Tensor
 
-from actcache.heads.sequences import Row, Sequences
+from actcache.heads.sequences import Sequences, TokenRow
 from actcache.runtime.devices import is_out_of_memory
 from actcache.runtime.errors import ActcacheError, first_line
 from actcache.runtime.text.roles import IMAGE
@@ -31,12 +31,12 @@ Edit = Callable[[], None]
 States = Float[Tensor, "tokens d"]
 
 
-class Shown(NamedTuple):
+class RowWithImages(NamedTuple):
     images: Images
-    row: Row
+    row: TokenRow
 
 
-class RowReader:
+class RowTracer:
     def __init__(self, backbone: Backbone, sequences: Sequences, attention: str | None) -> None:
         """`attention` is how the options see each other, or None for a bidirectional backbone."""
         self.backbone = backbone
@@ -47,7 +47,9 @@ class RowReader:
         if attention:
             self._require_masks_obeyed()
 
-    def read(self, shown: list[Shown], features: ImageFeatures, edit: Edit | None = None) -> list[States]:
+    def last_states(
+        self, shown: list[RowWithImages], features: ImageFeatures, edit: Edit | None = None
+    ) -> list[States]:
         """Each row's states after the final norm."""
         openings = {images: self._opening(images, features) for images in dict.fromkeys(each.images for each in shown)}
         rows = [self._decoder_inputs(openings[images], row) for images, row in shown]
@@ -87,7 +89,7 @@ class RowReader:
             raise ActcacheError(f"{type(self.backbone.module).__name__} ignores the image features that it is given")
         return opening
 
-    def _decoder_inputs(self, opening: DecoderInputs | None, row: Row) -> DecoderInputs:
+    def _decoder_inputs(self, opening: DecoderInputs | None, row: TokenRow) -> DecoderInputs:
         options = slice(row.starts[0], row.starts[-1])
         option_of = np.full(len(row.ids), -1)
         option_of[options] = np.repeat(np.arange(len(row.markers)), np.diff(row.starts))

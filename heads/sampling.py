@@ -4,35 +4,35 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from actcache.heads.datasets import Item
+from actcache.heads.datasets import Query
 
 # This many questions about one state are drawn together, and so share its prefix.
 TOGETHER = 4
 
 
-def draw(datasets: Sequence[list[Item]], weights: Sequence[float], seed: int) -> Iterator[tuple[Item, list[int]]]:
+def draw(datasets: Sequence[list[Query]], weights: Sequence[float], seed: int) -> Iterator[tuple[Query, list[int]]]:
     """Endless questions, each with a fresh order of its options. A dataset is gone through whole before it repeats."""
     rng = random.Random(seed)
-    states = [_by_state(items) for items in datasets]
+    states = [_by_state(queries) for queries in datasets]
     sizes = [
-        len(items) / sum(-(-len(asked) // TOGETHER) for asked in each)
-        for items, each in zip(datasets, states, strict=True)
+        len(queries) / sum(-(-len(asked) // TOGETHER) for asked in each)
+        for queries, each in zip(datasets, states, strict=True)
     ]
     chances = [weight / size for weight, size in zip(weights, sizes, strict=True)]
     streams = [_bundles(each, rng) for each in states]
     while True:
-        for item in next(rng.choices(streams, chances)[0]):
-            yield item, rng.sample(range(len(item.target)), len(item.target))
+        for query in next(rng.choices(streams, chances)[0]):
+            yield query, rng.sample(range(len(query.target)), len(query.target))
 
 
-def _by_state(items: list[Item]) -> list[list[Item]]:
+def _by_state(queries: list[Query]) -> list[list[Query]]:
     found = defaultdict(list)
-    for item in items:
-        found[item.state.image_key, item.state.text].append(item)
+    for query in queries:
+        found[query.state.image_key, query.state.text].append(query)
     return list(found.values())
 
 
-def _bundles(states: list[list[Item]], rng: random.Random) -> Iterator[list[Item]]:
+def _bundles(states: list[list[Query]], rng: random.Random) -> Iterator[list[Query]]:
     while True:
         mixed = (rng.sample(asked, len(asked)) for asked in states)
         bundles = [asked[start : start + TOGETHER] for asked in mixed for start in range(0, len(asked), TOGETHER)]

@@ -23,9 +23,11 @@ from actcache.tracing.prompts import ProcessedImages
 # What a question keeps of the shared budget before its options are cut, the least that it gets, and an option's least.
 QUESTION_RESERVE, QUESTION_FLOOR, OPTION_FLOOR = 16, 8, 4
 Ids = list[int]
+Order = Sequence[int]
+"""The indices of a question's options, as the model is shown them."""
 
 
-class Row(NamedTuple):
+class TokenRow(NamedTuple):
     ids: np.ndarray
     starts: np.ndarray
     """Where each option begins, in the order shown, and then where the last one ends."""
@@ -42,11 +44,11 @@ class Layout(NamedTuple):
     marked_first: bool
     truncated: dict[str, Any] | None
 
-    def row(self, order: Sequence[int]) -> Row:
+    def row(self, order: Sequence[int]) -> TokenRow:
         starts = np.cumsum([len(self.before), *(len(self.options[label]) for label in order)])
         markers = (starts[:-1] if self.marked_first else starts[1:] - 1)[np.argsort(order)]
         ids = [*self.before, *(token for label in order for token in self.options[label]), *self.after]
-        return Row(np.array(ids), starts, markers)
+        return TokenRow(np.array(ids), starts, markers)
 
 
 class Sequences:

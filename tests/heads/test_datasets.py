@@ -32,7 +32,7 @@ def test_a_label_is_an_index_or_a_name_and_never_a_guess(tmp_path):
         {"state_text": "a", "question": question, "label": label}
         for question, label in ((counting, 2), (counting, "2"), (SCORE, "all"))
     ]
-    assert [item.label for item in questions_in(rows, tmp_path)] == [2, 1, 3]
+    assert [query.label for query in questions_in(rows, tmp_path)] == [2, 1, 3]
     with (tmp_path / "a.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("state_text", "question", "label"), ("a", json.dumps(counting), 2)])
     with pytest.raises(ActcacheError, match="an index or a name"):

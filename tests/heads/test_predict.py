@@ -11,7 +11,7 @@ import torch
 from actcache import ActcacheError
 from actcache.data.images import ImageFinder
 from actcache.heads.backbones import load_backbone
-from actcache.heads.datasets import Item
+from actcache.heads.datasets import Query
 from actcache.heads.questions import Question, State
 from actcache.heads.sequences import Sequences, option_orders
 from actcache.heads.settings import HeadSettings
@@ -109,11 +109,11 @@ def test_the_schema(heads, images, tmp_path):
         ["type", "noul", "confidence"],
     ]
     parsed = State.parse(state, ImageFinder(tmp_path))
-    items = [Item(parsed, Question.parse(question)) for question in QUESTIONS.values()]
-    pairs = [(item, order) for item in items for order in option_orders(len(item.question.names), 3)]
+    queries = [Query(parsed, Question.parse(question)) for question in QUESTIONS.values()]
+    pairs = [(query, order) for query in queries for order in option_orders(len(query.question.names), 3)]
     features = ImageFeatures(head.backbone, lasting=True)
     p = (torch.stack(list(head.stream(pairs[3:6], features))).mean(0) / 0.1).softmax(0)
-    rows = [head.lay_out(item, features).row(order).ids for item, order in pairs]
+    rows = [head.lay_out(query, features).row(order).ids for query, order in pairs]
     assert parsed.text == '{"context": "é"}'
     assert score["score"] == pytest.approx((p @ torch.arange(4.0)).item(), abs=2e-4)
     assert score["confidence"] == pytest.approx(1 + (p @ p.log()).item() / np.log(4), abs=2e-4)

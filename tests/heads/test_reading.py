@@ -9,10 +9,10 @@ from PIL import Image
 
 from actcache import ActcacheError
 from actcache.data.images import ImageFinder
-from actcache.heads.datasets import Item
+from actcache.heads.datasets import Query
 from actcache.heads.optimiser import unfreeze
 from actcache.heads.questions import Question, State
-from actcache.heads.reading import Shown
+from actcache.heads.reading import RowWithImages
 from actcache.heads.settings import TYPES, TrainSettings
 from actcache.tracing import features as storing
 from actcache.tracing.features import ImageFeatures
@@ -28,20 +28,20 @@ def pairs_about(images, tmp_path):
     finder = ImageFinder(tmp_path)
     states = [State.parse({"images": shown, "context": "x"}, finder) for shown in ([], images[:1], images[1:3])]
     asked = [(CHOICE, (0, 1, 2)), (CHOICE, (0, 2, 1)), (SCORE, (3, 1, 0, 2)), (NOUL, (1, 0))]
-    return [(Item(state, Question.parse(question)), order) for state in states for question, order in asked]
+    return [(Query(state, Question.parse(question)), order) for state in states for question, order in asked]
 
 
-def plain_logits(head, module, item, order):
+def plain_logits(head, module, query, order):
     """The published design: one whole row through transformers, then stock encoder layers over all of it."""
     encoder = head.sequences.encoder
-    visuals = encoder.process_images(list(item.state.images))
-    row = head.sequences.lay_out(visuals, item.state.text, item.question).row(order)
+    visuals = encoder.process_images(list(query.state.images))
+    row = head.sequences.lay_out(visuals, query.state.text, query.question).row(order)
     inputs = encoder.wrap(row.ids, visuals).inputs() if visuals else {"input_ids": torch.tensor(row.ids)[None]}
     if head.settings.option_attention == "block":
         at = torch.arange(len(row.ids))
         sees = (at[:, None] >= at) | ((at[:, None] >= row.starts[0]) & (at >= row.starts[0]))
         inputs["attention_mask"] = torch.zeros(1, 1, *sees.shape).masked_fill(~sees, torch.finfo().min)
-    h = module(**inputs).last_hidden_state + head.network.type_emb.weight[TYPES.index(item.question.type)]
+    h = module(**inputs).last_hidden_state + head.network.type_emb.weight[TYPES.index(query.question.type)]
     for layer in head.network.layers:
         h = layer(h)
     return head.network.scorer(h[0, row.markers])[:, 0]
@@ -93,9 +93,9 @@ def test_gradients_equal_plain_pytorchs(family, attention, mode, checkpointing, 
 def test_who_sees_a_change_in_the_middle_option(attention, family, heads, images, tmp_path):
     head, state = heads(family, attention), State.parse({"image": images[0]}, ImageFinder(tmp_path))
     features = ImageFeatures(head.backbone, lasting=True)
-    items = [Item(state, Question.parse(CHOICE | {"criteria": ["a", middle, "d"]})) for middle in "bc"]
-    rows = [head.lay_out(item, features).row([0, 1, 2]) for item in items]
-    first, second = (head.reader.read([Shown(state.images, row)], features)[0] for row in rows)
+    queries = [Query(state, Question.parse(CHOICE | {"criteria": ["a", middle, "d"]})) for middle in "bc"]
+    rows = [head.lay_out(query, features).row([0, 1, 2]) for query in queries]
+    first, second = (head.tracer.last_states([RowWithImages(state.images, row)], features)[0] for row in rows)
     changed = (first - second).abs().amax(1) > 1e-5
     assert not changed[: rows[0].starts[0]].any()
     assert changed[rows[0].markers].tolist() == [attention == "block", True, attention != "parallel"]
@@ -103,10 +103,10 @@ def test_who_sees_a_change_in_the_middle_option(attention, family, heads, images
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl", "gemma3"])
 def test_parallel_is_order_invariant(family, heads, images, tmp_path):
-    item = pairs_about(images, tmp_path)[6][0]
+    query = pairs_about(images, tmp_path)[6][0]
     for attention in ("parallel", "block"):
         features = ImageFeatures((head := heads(family, attention)).backbone, lasting=True)
-        first, second = head.stream([(item, (0, 1, 2, 3)), (item, (2, 0, 3, 1))], features)
+        first, second = head.stream([(query, (0, 1, 2, 3)), (query, (2, 0, 3, 1))], features)
         assert torch.allclose(first, second, atol=1e-5) == (attention == "parallel")
 
 

@@ -14,8 +14,9 @@ import transformers
 from PIL import Image
 
 from actcache import ActcacheError
-from actcache.heads import calibrate, evaluate, load, train, training
-from actcache.heads.metrics import Answers, fit_temperatures
+from actcache.heads import calibrate, evaluate, load, train
+from actcache.heads.loop import Run
+from actcache.heads.metrics import Predictions, fit_temperatures
 from actcache.heads.objective import cross_entropy, policy_loss
 from actcache.heads.sampling import draw
 from tests.cli.test_commands import run
@@ -98,7 +99,7 @@ def test_it_learns_from_the_image_and_is_saved_whole(tiny, tmp_path):
 
 @pytest.mark.parametrize(("mode", "dtype"), [("head", "float32"), ("last-n", "bfloat16"), ("full", "float32")])
 def test_an_interrupted_run_ends_as_a_whole_one_does(mode, dtype, tiny, colours, tmp_path, monkeypatch):
-    options, step, taken = QUICK | {"train": mode, "dtype": dtype}, training.Run._step, []
+    options, step, taken = QUICK | {"train": mode, "dtype": dtype}, Run._step, []
     whole = train(tiny("idefics3"), colours, **options)
 
     def interrupted(run, number, pairs):
@@ -107,7 +108,7 @@ def test_an_interrupted_run_ends_as_a_whole_one_does(mode, dtype, tiny, colours,
             raise KeyboardInterrupt
         return step(run, number, pairs)
 
-    monkeypatch.setattr(training.Run, "_step", interrupted)
+    monkeypatch.setattr(Run, "_step", interrupted)
     with pytest.raises(KeyboardInterrupt):
         train(tiny("idefics3"), colours, tmp_path, **options)
     train(tiny("idefics3"), colours, tmp_path, **options)
@@ -142,7 +143,7 @@ def test_datasets_are_mixed_by_weight_in_random_orders(tmp_path):
         [{"state_text": str(n // 4), "question": CHOICE, "label": "tan"} for n in range(400)], tmp_path
     )
     drawn = list(islice(draw([small, large], [1, 3], 0), 8000))
-    assert sum(item in small for item, _ in drawn) == pytest.approx(2000, rel=0.1)
+    assert sum(query in small for query, _ in drawn) == pytest.approx(2000, rel=0.1)
     assert len(Counter(tuple(order) for _, order in drawn)) == 2 + 6
     assert (small[0].target, large[0].target, large[0].state.text) == ((0, 1), (0, 0, 1), '{"context": "0"}')
 
@@ -177,7 +178,7 @@ def test_temperatures_and_ece_on_known_answers():
     honest[::2, 2] = -math.inf
     labels = torch.multinomial(honest.softmax(1), 1, generator=generator)[:, 0]
     types = np.array(["noul", "choice"] * (count // 2))
-    answers = Answers(honest, torch.eye(3).double()[labels], labels, types, types).tempered([1 / 3, 2] * (count // 2))
+    answers = Predictions(honest, torch.eye(3).double()[labels], labels, types).tempered([1 / 3, 2] * (count // 2))
     fitted = fit_temperatures(answers)
     assert (fitted["noul"], fitted["choice"]) == pytest.approx((3, 0.5), rel=0.05)
     assert "score" not in fitted
