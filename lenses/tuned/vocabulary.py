@@ -69,6 +69,15 @@ class Vocabulary:
         return replace(self, weight=self.weight[tokens], bias=self.bias[tokens], log_counts=log_counts)
 
     @property
+    def device(self) -> torch.device:
+        return self.gain.device
+
+    def logit_of(self, tokens: Int[Tensor, "tokens"], z: Float[Tensor, "... tokens d"]) -> Float[Tensor, "... tokens"]:
+        """Each state's logit for one token of its own."""
+        rows = self[tokens]
+        return rows.capped((z * (rows.gain * rows.weight)).sum(-1))
+
+    @property
     def passes(self) -> ModuleType:
         return import_module("actcache.lenses.tuned.kernels") if self.fused else passes
 
