@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from actcache.data.sources import Data
-from actcache.heads.datasets import Query, input_digests, open_questions, origins_of, read_items
+from actcache.heads.datasets import Query, input_digests, open_questions, origins_of, read_queries
 from actcache.heads.files import CALIBRATION_FILE, write_calibration
 from actcache.heads.head import Head
 from actcache.heads.loading import LOADING_HELP, load
@@ -62,7 +62,7 @@ def calibrate(
     if not isinstance(head, Head):
         output = Output.claim(head, CALIBRATION_FILE, [], overwrite=overwrite, inputs=source.files)
     with scratch_folder() as scratch:
-        given = read_items(source, scratch)
+        given = read_queries(source, scratch)
         head = load(head, backbone=backbone, dtype=dtype, device=device, device_map=device_map)
         queries = head.training.unseen(given, calibrated=False)
         origins = origins_of(queries)

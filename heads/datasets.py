@@ -1,4 +1,7 @@
-"""Questions from files: one a line, as Laya's datasets have them, or several about one `state`."""
+"""Queries from files: one question a record, as Laya's datasets have them, or several about one `state`.
+
+A field that would be misread or passed over is refused, with its record's place.
+"""
 
 import json
 import re
@@ -20,9 +23,14 @@ from actcache.runtime.hashes import digest, digest_json
 from actcache.stats.splits import Origins
 
 GROUPS = ("group", "scene_id", "image_id")
-COLUMNS = {"id", "image", "images", "state", "state_text", "question", "questions", *GROUPS}
-COLUMNS |= {"label", "labels", "target", "targets"}
+COLUMNS = {
+    *("id", *GROUPS),
+    *("image", "images", "state", "state_text"),
+    *("question", "questions", "label", "labels", "target", "targets"),
+}
 IMAGE_NAMES = re.compile("image|img|photo|picture")
+SINGLE_QUESTION = "question"
+"""The id of a record's question, if it has only that one."""
 
 
 class Query(NamedTuple):
@@ -31,21 +39,33 @@ class Query(NamedTuple):
     state: State
     question: Question
     source: str = ""
-    name: str = "question"
+    """Its record's place, for messages."""
+    name: str = SINGLE_QUESTION
     record_id: Any = None
     group: str = ""
     label: int = -1
     target: tuple[float, ...] = ()
+    """A probability for each option."""
 
     @property
     def default_group(self) -> str:
+        """The digest of its first image, or else of its text, or else of its instructions."""
         if self.state.images:
             return self.state.images[0].digest
-        return digest((self.state.text or self.question.instructions).encode(errors="replace"))
+        text = self.state.text or self.question.instructions
+        return digest(text.encode(errors="replace"))
+
+
+class WrittenLabel(NamedTuple):
+    """A label and a target as a record has them. What the label means may depend on the rest of the file."""
+
+    readings: Readings
+    target: Any
+    in_table: bool
 
 
 def origins_of(queries: Sequence[Query]) -> Origins:
-    """An query's subjects are digests of its images' bytes and pixels; or else of its text; or else of its question."""
+    """A query's subjects are digests of its images' bytes and pixels; or else of its text; or else of its question."""
 
     @cache
     def image_digests(image: ImageFile) -> list[str]:
@@ -55,14 +75,16 @@ def origins_of(queries: Sequence[Query]) -> Origins:
         if query.state.images:
             with blaming(query.source):
                 return [name for image in query.state.images for name in image_digests(image)]
-        return [query.default_group if query.state.text else digest_json(query.question)]
+        if query.state.text:
+            return [query.default_group]
+        return [digest_json(query.question)]
 
     return Origins.of([query.group for query in queries], [subjects(query) for query in queries])
 
 
 def input_digests(queries: Sequence[Query]) -> np.ndarray:
-    """Of each query's whole input, which stands where a lens has a state's prefix."""
-    digests = (digest_json([query.state.image_key, query.state.text, query.question]) for query in queries)
+    """64 bits for each query's whole input, which stands where a lens has a state's prefix."""
+    digests = [digest_json([query.state.image_key, query.state.text, query.question]) for query in queries]
     return np.array([int(each[:16], 16) for each in digests], np.uint64)
 
 
@@ -70,18 +92,17 @@ def open_questions(data: Data) -> Source:
     return open_source(data, ["question", "questions"])
 
 
-def read_items(source: Source, scratch: Path, *, labelled: bool = True) -> list[Query]:
+def read_queries(source: Source, scratch: Path, *, labelled: bool = True) -> list[Query]:
     """`scratch` is where embedded images wait while they are in use."""
     finder = ImageFinder(scratch)
     queries: list[Query] = []
-    labels: list[tuple[Readings, Any]] = []
+    labels: list[WrittenLabel] = []
     for number, record in enumerate(source.records):
         with blaming(record.place):
-            fields = lowered(record.read())
-            for query, label, target in _items(fields, record, number, finder):
+            for query, label, target in _record_queries(record, number, finder):
                 queries.append(query)
                 if labelled:
-                    labels.append((_read_label(query, label, record), target))
+                    labels.append(WrittenLabel(_read_label(query, label, record), target, record.form == "table"))
     if not queries:
         raise ActcacheError(f"{source.name} is empty")
     return _with_labels(queries, labels) if labelled else queries
@@ -97,53 +118,67 @@ def parse_questions(questions: Any, form: str = "json") -> dict[str, Question]:
     return parsed
 
 
-def _items(
-    fields: dict[str, Any], record: Record, number: int, finder: ImageFinder
-) -> Iterator[tuple[Query, Any, Any]]:
-    """A record's questions, each with its label and its target as they are written."""
+def _record_queries(record: Record, number: int, finder: ImageFinder) -> Iterator[tuple[Query, Any, Any]]:
+    """A record's queries, each with its label and its target as they are written."""
+    fields = lowered(record.read())
     state = _state(fields, record, finder)
     if fields.get("questions") is not None:
         questions = parse_questions(_from_cell(fields["questions"], record), record.form)
         labels = _from_cell(fields.get("labels"), record)
         targets = _from_cell(fields.get("targets"), record)
+        unused = ["question", "target"]
     else:
-        questions = {"question": Question.parse(fields.get("question"), record.form)}
-        labels = {"question": fields.get("label")}
-        targets = {"question": fields.get("target")}
-    group = next((str(fields[name]) for name in GROUPS if fields.get(name) is not None), "")
+        questions = {SINGLE_QUESTION: Question.parse(fields.get("question"), record.form)}
+        labels = {SINGLE_QUESTION: fields.get("label")}
+        targets = {SINGLE_QUESTION: fields.get("target")}
+        unused = ["targets"]
     if isinstance(targets, Mapping) and (strays := targets.keys() - questions.keys()):
         raise ActcacheError(f"`targets` names {min(strays)!r}, which is not one of the questions")
+    for name in unused:
+        if fields.get(name) is not None:
+            raise ActcacheError(
+                f"`{name}` would not be read; give `question` and `target`, or `questions` and `targets`"
+            )
+    group = next((str(fields[name]) for name in GROUPS if fields.get(name) is not None), "")
     for name, question in questions.items():
-        query = Query(state, question, record.place, name, fields.get("id", number))
+        query = Query(state, question, source=record.place, name=name, record_id=fields.get("id", number))
         label = labels.get(name) if isinstance(labels, Mapping) else None
         target = targets.get(name) if isinstance(targets, Mapping) else targets
         yield query._replace(group=group or query.default_group), label, target
 
 
 def _state(fields: dict[str, Any], record: Record, finder: ImageFinder) -> State:
-    given = _from_cell(fields.get("state"), record)
-    loose = {"image": fields.get("image"), "images": as_list(fields.get("images")) or None}
-    loose = {name: value for name, value in loose.items() if value is not None}
+    """From the record's `state`, or else from its `image`, `images` and `state_text`."""
+    whole = _from_cell(fields.get("state"), record)
+    parts = {}
+    if fields.get("image") is not None:
+        parts["image"] = fields["image"]
+    if images := as_list(fields.get("images")):
+        parts["images"] = images
     if fields.get("state_text"):
-        loose["context"] = fields["state_text"]
-    if given is not None and loose:
+        parts["context"] = fields["state_text"]
+    if whole is not None and parts:
         raise ActcacheError("it has a `state`, so its images and text belong in there")
-    if record.form == "table" and isinstance(given, str) and looks_like_image(given):
+    if record.form == "table" and isinstance(whole, str) and looks_like_image(whole):
         raise ActcacheError("its `state` is an image's path, which would be read as text; name the column `image`")
-    state = State.parse(loose if given is None else given, finder, record.base)
-    if state.images:
-        return state
+    state = State.parse(parts if whole is None else whole, finder, record.base)
+    if not state.images:
+        _require_nothing_missed(fields, has_state=whole is not None, has_text=bool(state.text))
+    return state
+
+
+def _require_nothing_missed(fields: dict[str, Any], has_state: bool, has_text: bool) -> None:
+    """For a record with no image: no column that is not read may hold what its author took for the state."""
     for name, value in fields.items():
         if name in COLUMNS or value is None:
             continue
-        could_be_the_state = given is None and (not state.text or IMAGE_NAMES.match(name))
+        could_be_the_state = not has_state and (not has_text or IMAGE_NAMES.match(name))
         if could_be_the_state or looks_like_image(value):
             raise ActcacheError(
                 f"it has no `image`, and `{name}` is not read; rename that `image` or `state_text`, or use `state`"
             )
-    if given is None and not state.text:
+    if not has_state and not has_text:
         raise ActcacheError('it has no `image`, `state_text` or `state`; a question about nothing has "state": {}')
-    return state
 
 
 def _from_cell(value: Any, record: Record) -> Any:
@@ -157,34 +192,46 @@ def _from_cell(value: Any, record: Record) -> Any:
 
 
 def _read_label(query: Query, label: Any, record: Record) -> Readings:
+    if label is None and query.name == SINGLE_QUESTION:
+        raise ActcacheError("it has no `label`")
     if label is None:
-        raise ActcacheError(
-            "it has no `label`" if query.name == "question" else f"`labels` has none for {query.name!r}"
-        )
+        raise ActcacheError(f"`labels` has none for {query.name!r}")
     return query.question.read_label(label, record.place, record.form)
 
 
-def _with_labels(queries: list[Query], labels: list[tuple[Readings, Any]]) -> list[Query]:
+def _with_labels(queries: list[Query], labels: list[WrittenLabel]) -> list[Query]:
     """Whether labels are names or indices is decided once for all the questions that have the same options."""
-    alike = defaultdict(list)
-    for number, query in enumerate(queries):
-        alike[query.question.names, query.question.descriptions].append(number)
+    by_options = defaultdict(list)
+    for index, query in enumerate(queries):
+        by_options[query.question.names, query.question.descriptions].append(index)
     labelled = list(queries)
-    for numbers in alike.values():
-        chosen = choose_answers([labels[number][0] for number in numbers], "save the file as JSONL")
-        for number, label in zip(numbers, chosen, strict=True):
-            query = queries[number]
+    for indices in by_options.values():
+        chosen = _choose_options([labels[index] for index in indices])
+        for index, label in zip(indices, chosen, strict=True):
+            query = queries[index]
             with blaming(query.source):
-                target = _target(labels[number][1], label, len(query.question.names))
-            labelled[number] = query._replace(label=label, target=target)
+                target = _target(labels[index].target, label, len(query.question.names))
+            labelled[index] = query._replace(label=label, target=target)
     return labelled
 
 
-def _target(given: Any, label: int, count: int) -> tuple[float, ...]:
+def _choose_options(labels: list[WrittenLabel]) -> list[int]:
+    """Outside a table, strings are names if all of them can be. A table's cells do not say what they are."""
+    strings = [label.readings for label in labels if isinstance(label.readings.answer, str)]
+    strings_are_names = all(readings.as_text is not None for readings in strings)
+    all_readings = []
+    for readings, _, in_table in labels:
+        is_name = strings_are_names and not in_table and readings.as_text is not None
+        all_readings.append(readings._replace(as_index=None) if is_name else readings)
+    return choose_answers(all_readings, "write JSONL, with names as strings or with indices as numbers")
+
+
+def _target(given: Any, label: int, options: int) -> tuple[float, ...]:
+    """The given weights as probabilities, or else certainty about the label."""
     if given is None:
-        return tuple(float(at == label) for at in range(count))
-    numbers = as_list(given)
-    values = np.array([value if type(value) in (int, float) else np.nan for value in numbers], float)
-    if len(values) != count or not (np.isfinite(values).all() and values.min() >= 0 and values.sum() > 0):
-        raise ActcacheError(f"`target` must be {count} numbers, one for each option, none negative and not all 0")
-    return tuple((values / values.sum()).tolist())
+        return tuple(float(option == label) for option in range(options))
+    weights = np.array([value if type(value) in (int, float) else np.nan for value in as_list(given)], float)
+    is_valid = len(weights) == options and np.isfinite(weights).all() and weights.min() >= 0 and weights.sum() > 0
+    if not is_valid:
+        raise ActcacheError(f"`target` must be {options} numbers, one for each option, none negative and not all 0")
+    return tuple((weights / weights.sum()).tolist())

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from actcache.data.sources import Data
-from actcache.heads.datasets import Query, open_questions, read_items
+from actcache.heads.datasets import Query, open_questions, read_queries
 from actcache.heads.head import Head
 from actcache.heads.loading import LOADING_HELP, load
 from actcache.heads.metrics import BINS, Predictions
@@ -59,7 +59,7 @@ def evaluate(
     if out is not None:
         claim_report(out, [FIGURE_FILE], overwrite, [head, *source.files])
     with scratch_folder() as scratch:
-        given = read_items(source, scratch)
+        given = read_queries(source, scratch)
         head = load(head, backbone=backbone, dtype=dtype, device=device, device_map=device_map)
         queries = head.training.unseen(given)
         if not queries:

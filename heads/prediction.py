@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from actcache.data.sources import Data
-from actcache.heads.datasets import open_questions, read_items
+from actcache.heads.datasets import open_questions, read_queries
 from actcache.heads.head import ASKING_HELP, Head
 from actcache.heads.loading import load
 from actcache.heads.reading import Edit
@@ -38,7 +38,7 @@ def predict_file(
         ...     print(result["id"], result["answers"])
     """
     with scratch_folder() as scratch:
-        queries = read_items(open_questions(data), scratch, labelled=False)
+        queries = read_queries(open_questions(data), scratch, labelled=False)
         requests = [list(of_record) for _, of_record in groupby(queries, lambda query: query.source)]
         results = load(head).answer(requests, n_permutations, strict=strict, temperature=temperature, edit=edit)
         for request, result in zip(requests, results, strict=True):

@@ -1,39 +1,50 @@
-"""The order in which training draws its questions. It is a function of the seed, so a resumed run replays it."""
+"""The order in which training draws its queries. It is a function of the seed, so a resumed run replays it.
 
+Queries are drawn in bundles: a few about one state, which then share its prefix in the batch.
+"""
+
+import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from actcache.heads.datasets import Query
 
-# This many questions about one state are drawn together, and so share its prefix.
-TOGETHER = 4
+BUNDLE_SIZE = 4
 
 
 def draw(datasets: Sequence[list[Query]], weights: Sequence[float], seed: int) -> Iterator[tuple[Query, list[int]]]:
-    """Endless questions, each with a fresh order of its options. A dataset is gone through whole before it repeats."""
+    """Endless queries, each with a fresh order of its options. A dataset is gone through whole before it repeats.
+
+    `weights` are the datasets' shares of the queries.
+    """
     rng = random.Random(seed)
-    states = [_by_state(queries) for queries in datasets]
-    sizes = [
-        len(queries) / sum(-(-len(asked) // TOGETHER) for asked in each)
-        for queries, each in zip(datasets, states, strict=True)
-    ]
-    chances = [weight / size for weight, size in zip(weights, sizes, strict=True)]
-    streams = [_bundles(each, rng) for each in states]
+    streams = []
+    chances = []
+    for dataset, weight in zip(datasets, weights, strict=True):
+        by_state = _by_state(dataset)
+        bundles = sum(math.ceil(len(queries) / BUNDLE_SIZE) for queries in by_state)
+        mean_bundle_size = len(dataset) / bundles
+        chances.append(weight / mean_bundle_size)
+        streams.append(_endless_bundles(by_state, rng))
     while True:
-        for query in next(rng.choices(streams, chances)[0]):
-            yield query, rng.sample(range(len(query.target)), len(query.target))
+        (stream,) = rng.choices(streams, chances)
+        for query in next(stream):
+            options = len(query.target)
+            yield query, rng.sample(range(options), options)
 
 
 def _by_state(queries: list[Query]) -> list[list[Query]]:
-    found = defaultdict(list)
+    by_state = defaultdict(list)
     for query in queries:
-        found[query.state.image_key, query.state.text].append(query)
-    return list(found.values())
+        by_state[query.state.image_key, query.state.text].append(query)
+    return list(by_state.values())
 
 
-def _bundles(states: list[list[Query]], rng: random.Random) -> Iterator[list[Query]]:
+def _endless_bundles(by_state: list[list[Query]], rng: random.Random) -> Iterator[list[Query]]:
     while True:
-        mixed = (rng.sample(asked, len(asked)) for asked in states)
-        bundles = [asked[start : start + TOGETHER] for asked in mixed for start in range(0, len(asked), TOGETHER)]
+        bundles = []
+        for queries in by_state:
+            shuffled = rng.sample(queries, len(queries))
+            bundles += [shuffled[start : start + BUNDLE_SIZE] for start in range(0, len(shuffled), BUNDLE_SIZE)]
         yield from rng.sample(bundles, len(bundles))

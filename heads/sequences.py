@@ -9,7 +9,7 @@ Each piece is tokenised on its own. An option is read at its marker: the newline
 import random
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,19 +20,25 @@ from actcache.runtime.errors import ActcacheError
 from actcache.tracing.encoder import Encoder
 from actcache.tracing.prompts import ProcessedImages
 
-# What a question keeps of the shared budget before its options are cut, the least that it gets, and an option's least.
-QUESTION_RESERVE, QUESTION_FLOOR, OPTION_FLOOR = 16, 8, 4
+# Options are cut until the question has this many tokens of the budget that they share.
+QUESTION_RESERVE = 16
+# The fewest tokens that cutting leaves a question, and an option.
+QUESTION_FLOOR = 8
+OPTION_FLOOR = 4
+SHUFFLE_ATTEMPTS = 100
 Ids = list[int]
 Order = Sequence[int]
 """The indices of a question's options, as the model is shown them."""
 
 
 class TokenRow(NamedTuple):
+    """One question in one order of its options, as the model reads it."""
+
     ids: np.ndarray
     starts: np.ndarray
     """Where each option begins, in the order shown, and then where the last one ends."""
     markers: np.ndarray
-    """In the labels' own order."""
+    """Where each option is read, in the labels' own order."""
 
 
 class Layout(NamedTuple):
@@ -40,62 +46,107 @@ class Layout(NamedTuple):
 
     before: Ids
     options: list[Ids]
+    """Each with its marker."""
     after: Ids
-    marked_first: bool
+    marker_first: bool
     truncated: dict[str, Any] | None
 
-    def row(self, order: Sequence[int]) -> TokenRow:
-        starts = np.cumsum([len(self.before), *(len(self.options[label]) for label in order)])
-        markers = (starts[:-1] if self.marked_first else starts[1:] - 1)[np.argsort(order)]
-        ids = [*self.before, *(token for label in order for token in self.options[label]), *self.after]
-        return TokenRow(np.array(ids), starts, markers)
+    def row(self, order: Order) -> TokenRow:
+        shown = [self.options[label] for label in order]
+        ids = list(chain(self.before, *shown, self.after))
+        starts = np.cumsum([len(self.before), *map(len, shown)])
+        shown_markers = starts[:-1] if self.marker_first else starts[1:] - 1
+        return TokenRow(np.array(ids), starts, markers=shown_markers[np.argsort(order)])
 
 
 class Sequences:
     def __init__(self, encoder: Encoder, settings: HeadSettings, masked: bool) -> None:
-        self.encoder, self.settings, self.masked = encoder, settings, masked
+        """`masked` is for a bidirectional backbone, which was trained to fill in [MASK]."""
+        self.encoder = encoder
+        self.settings = settings
+        self.masked = masked
         self.max_len = min(settings.max_len, encoder.max_tokens or settings.max_len)
         self._ids = lru_cache(4096)(lambda text: encoder.tokenizer.encode(text, add_special_tokens=False).ids)
         self._frames = lru_cache(256)(self._find_frame)
 
     def opening(self, images: ProcessedImages | None) -> Ids:
-        return self._frame(images)[0]
+        """The ids before a user's text, images included."""
+        opening, _ = self._frame(images)
+        return opening
 
     def lay_out(self, images: ProcessedImages | None, state: str, question: Question) -> Layout:
+        """Cut the options, then the question, then the state's text, each to the room that is left for it."""
         opening, closing = self._frame(images)
-        escape = self.encoder.tokenizer.escape
-        asked, texts = f"{question.type} question: {escape(question.instructions)}", map(escape, question.options)
-        if self.masked:
-            asking, whole = self._ids(f" {asked}"), [self._ids(f" {text}") for text in texts]
-        else:
-            asking = self._ids(f"\n{asked}{closing}Options:\n")
-            whole = [self._ids("- " + text.replace("\n", " ")) for text in texts]
-        options = self._cut_options(whole)
-        allowance = max(QUESTION_FLOOR, self.settings.head_max_len - sum(len(ids) + 1 for ids in options))
-        kept = asking[:allowance]
-        if len(asking) > allowance and not self.masked:  # The end has the cue for the options.
-            kept = asking[: allowance // 2] + asking[allowance // 2 - allowance :]
-        fixed = len(opening) + len(kept) + sum(len(ids) + 1 for ids in options) + 2 * self.masked
-        if fixed > self.max_len:
+        whole_question, whole_options = self._tokenise(question, closing)
+        options = self._cut_options(whole_options)
+        question_ids = self._cut_question(whole_question, self.settings.head_max_len - _with_markers(options))
+
+        separators = 2 if self.masked else 0
+        length = len(opening) + len(question_ids) + _with_markers(options) + separators
+        if length > self.max_len:
             raise ActcacheError(
-                f"its images, question and options take {fixed:,} tokens, and max_len is {self.max_len:,}; "
+                f"its images, question and options take {length:,} tokens, and max_len is {self.max_len:,}; "
                 "use fewer images or options"
             )
-        told = self._ids(escape(state))
-        room = told[: max(self.max_len - fixed - self.masked, 0)]
-        report = _report(question, whole, options, len(asking) - len(kept), len(told) - len(room))
-        if not self.masked:
-            return Layout(opening + room + kept, [ids + self._ids("\n")[-1:] for ids in options], [], False, report)
-        mask, separator = (self._ids(self._special(name)) for name in ("mask", "sep"))
-        after = separator + (room + separator if room else [])
-        return Layout(opening + kept + separator, [mask + ids for ids in options], after, True, report)
+        room = self.max_len - length
+        if self.masked:  # The state ends with one more separator.
+            room = max(room - 1, 0)
+        whole_state = self._ids(self.encoder.tokenizer.escape(state))
+        state_ids = whole_state[:room]
+
+        truncated = _truncation_report(
+            question.names,
+            whole_options,
+            options,
+            instructions_dropped=len(whole_question) - len(question_ids),
+            state_dropped=len(whole_state) - len(state_ids),
+        )
+        if self.masked:
+            mask = self._ids(self._special("mask"))
+            separator = self._ids(self._special("sep"))
+            return Layout(
+                before=opening + question_ids + separator,
+                options=[mask + ids for ids in options],
+                after=separator + state_ids + separator if state_ids else separator,
+                marker_first=True,
+                truncated=truncated,
+            )
+        newline = self._ids("\n")[-1:]
+        return Layout(
+            before=opening + state_ids + question_ids,
+            options=[ids + newline for ids in options],
+            after=[],
+            marker_first=False,
+            truncated=truncated,
+        )
+
+    def _tokenise(self, question: Question, closing: str) -> tuple[Ids, list[Ids]]:
+        """The question's ids, and each option's without its marker."""
+        escape = self.encoder.tokenizer.escape
+        heading = f"{question.type} question: {escape(question.instructions)}"
+        options = [escape(option) for option in question.options]
+        if self.masked:
+            return self._ids(f" {heading}"), [self._ids(f" {option}") for option in options]
+        lines = ["- " + option.replace("\n", " ") for option in options]
+        return self._ids(f"\n{heading}{closing}Options:\n"), [self._ids(line) for line in lines]
 
     def _cut_options(self, whole: list[Ids]) -> list[Ids]:
-        options, budget = [ids[: self.settings.option_max_len] for ids in whole], self.settings.head_max_len
-        if budget - sum(len(ids) + 1 for ids in options) >= QUESTION_RESERVE:
+        options = [ids[: self.settings.option_max_len] for ids in whole]
+        budget = self.settings.head_max_len - QUESTION_RESERVE
+        if _with_markers(options) <= budget:
             return options
-        share = (budget - QUESTION_RESERVE) // len(options)
-        return [ids[: max(OPTION_FLOOR - self.masked, share - 1)] for ids in options]
+        share = budget // len(options) - 1  # Less the marker.
+        floor = OPTION_FLOOR - 1 if self.masked else OPTION_FLOOR  # Laya counts a [MASK] towards it, but no newline.
+        return [ids[: max(floor, share)] for ids in options]
+
+    def _cut_question(self, whole: Ids, room: int) -> Ids:
+        room = max(room, QUESTION_FLOOR)
+        if len(whole) <= room or self.masked:
+            return whole[:room]
+        # The middle goes, since the end has the cue for the options.
+        from_start = room // 2
+        from_end = room - from_start
+        return whole[:from_start] + whole[-from_end:]
 
     def _frame(self, images: ProcessedImages | None) -> tuple[Ids, str]:
         return self._frames(tuple(images.expansions) if images else ())
@@ -105,23 +156,31 @@ class Sequences:
         if self.masked:
             return self._ids(f"{self._special('cls')}User:{''.join(expansions)}"), ""
         opening, closing = self.encoder.frame(list(expansions))
-        return opening, closing + " " * (not closing[-1].isspace()) if closing else "\n"
+        if not closing:
+            closing = "\n"
+        elif not closing[-1].isspace():
+            closing += " "
+        return opening, closing
 
     def _special(self, name: str) -> str:
         tokenizer = self.encoder.processor.tokenizer
-        if not (token := getattr(tokenizer, f"{name}_token")):
+        token = getattr(tokenizer, f"{name}_token")
+        if not token:
             raise ActcacheError(f"{tokenizer.name_or_path} has no {name} token")
         return token
 
 
 def option_orders(options: int, count: int) -> list[tuple[int, ...]]:
-    """The identity, the reversal, then distinct shuffles: Laya's own orders."""
-    identity, rng = list(range(options)), random.Random(0)
-    orders = dict.fromkeys([tuple(identity), tuple(identity[::-1])])
-    for _ in range(100):
-        if len(orders) < count:
-            rng.shuffle(shuffled := identity.copy())
-            orders[tuple(shuffled)] = None
+    """At most `count` distinct orders: the identity, the reversal, then shuffles. They are Laya's own."""
+    identity = tuple(range(options))
+    orders = dict.fromkeys([identity, identity[::-1]])
+    rng = random.Random(0)
+    for _ in range(SHUFFLE_ATTEMPTS):
+        if len(orders) >= count:
+            break
+        shuffled = list(identity)
+        rng.shuffle(shuffled)
+        orders[tuple(shuffled)] = None
     return list(orders)[:count]
 
 
@@ -135,18 +194,26 @@ def describe_truncation(report: dict[str, Any]) -> str:
     return "; ".join(cause.format(report[field]) for field, cause in causes.items() if report[field])
 
 
-def _report(question: Question, whole: list[Ids], kept: list[Ids], asked: int, told: int) -> dict[str, Any] | None:
-    names = question.names
-    cut = [name for name, full, ids in zip(names, whole, kept, strict=True) if full != ids]
-    if not (cut or asked or told):
+def _with_markers(options: list[Ids]) -> int:
+    """How many tokens the options take, with a marker each."""
+    return sum(len(ids) + 1 for ids in options)
+
+
+def _truncation_report(
+    names: Sequence[str], whole: list[Ids], kept: list[Ids], instructions_dropped: int, state_dropped: int
+) -> dict[str, Any] | None:
+    """An answer's `truncated` field, or None if nothing was cut. `whole` and `kept` are the options' ids."""
+    cut = [name for name, before, after in zip(names, whole, kept, strict=True) if before != after]
+    if not (cut or instructions_dropped or state_dropped):
         return None
-    pairs = combinations(range(len(names)), 2)
+    indistinguishable = []
+    for first, second in combinations(range(len(names)), 2):
+        if kept[first] == kept[second] and whole[first] != whole[second]:
+            indistinguishable.append(sorted([names[first], names[second]]))
     return {
         "options": cut,
-        "indistinguishable": sorted(
-            sorted([names[a], names[b]]) for a, b in pairs if kept[a] == kept[b] and whole[a] != whole[b]
-        ),
-        "instructions": bool(asked),
-        "instructions_tokens_dropped": asked,
-        "state_tokens_dropped": told,
+        "indistinguishable": sorted(indistinguishable),
+        "instructions": bool(instructions_dropped),
+        "instructions_tokens_dropped": instructions_dropped,
+        "state_tokens_dropped": state_dropped,
     }

@@ -12,7 +12,10 @@ from torch import Tensor
 
 from actcache.runtime.products import multiply
 
-MOMENTUM, SQUARES, GRAM = 0.9, 0.99, 0.95
+# What each step keeps of the running means: of the gradient, of its square, and of its Gram matrix.
+MOMENTUM = 0.9
+SQUARE_DECAY = 0.99
+GRAM_DECAY = 0.95
 REFRESH_EVERY = 10
 EPSILON = 1e-10
 
@@ -27,26 +30,47 @@ class Soap(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         for matrix in group["params"]:
-            weight, gradient = (each.T if len(each) < each.shape[1] else each for each in (matrix, matrix.grad))
-            if state := self.state[matrix]:
+            weight = matrix
+            gradient = matrix.grad
+            if matrix.shape[0] < matrix.shape[1]:  # From here on, the columns are the shorter side.
+                weight = weight.T
+                gradient = gradient.T
+            state = self.state[matrix]
+            if state:
                 _update(weight, gradient, state, group["lr"], group["weight_decay"])
-            else:  # The first gradient only finds the basis: in its own, it is a few columns and rounding.
-                gram = multiply(gradient.T, gradient)
-                basis = torch.linalg.eigh(gram.double())[1].flip(1).to(gram).contiguous()
-                state |= {"step": torch.zeros(()), "gram": gram, "basis": basis}
-                state |= {name: gradient.new_zeros(gradient.shape) for name in ("mean", "square")}
+            else:
+                state.update(_first_state(gradient))
+
+
+def _first_state(gradient: Tensor) -> dict[str, Tensor]:
+    """The first gradient takes no step. In its own eigenbasis it is a few columns and rounding, which Adam inflates."""
+    gram = multiply(gradient.T, gradient)
+    _, eigenvectors = torch.linalg.eigh(gram.double())
+    return {
+        "step": torch.zeros(()),
+        "gram": gram,
+        "basis": eigenvectors.flip(1).to(gram).contiguous(),  # The largest eigenvalue's comes first.
+        "mean": gradient.new_zeros(gradient.shape),
+        "square": gradient.new_zeros(gradient.shape),
+    }
 
 
 def _update(weight: Tensor, gradient: Tensor, state: dict[str, Tensor], rate: float, decay: float) -> None:
     """In place wherever it can be: on a CPU, fresh memory costs more than the arithmetic."""
-    step, basis = int(state["step"].add_(1)), state["basis"]
+    step = int(state["step"].add_(1))
+    basis = state["basis"]
+
     rotated = multiply(gradient, basis)
     mean = state["mean"].lerp_(rotated, 1 - MOMENTUM)
-    square = state["square"].lerp_(rotated.square_(), 1 - SQUARES)
-    spread = torch.div(square, 1 - SQUARES**step, out=rotated).sqrt_().add_(EPSILON)
-    direction = multiply(torch.div(mean, spread, out=spread), basis.T)
-    weight.mul_(1 - rate * decay).sub_(direction, alpha=rate / (1 - MOMENTUM**step))
-    multiply(gradient.T, gradient, into=state["gram"].mul_(GRAM))
+    square = state["square"].lerp_(rotated.square_(), 1 - SQUARE_DECAY)
+    spread = torch.div(square, 1 - SQUARE_DECAY**step, out=rotated).sqrt_().add_(EPSILON)
+    rotated_direction = torch.div(mean, spread, out=spread)
+
+    weight.mul_(1 - rate * decay)
+    weight.sub_(multiply(rotated_direction, basis.T), alpha=rate / (1 - MOMENTUM**step))
+
+    gram = state["gram"].mul_(GRAM_DECAY)
+    multiply(gradient.T, gradient, into=gram)
     if step % REFRESH_EVERY == 0:  # One power iteration follows the eigenvectors, in their order.
-        state["basis"] = torch.linalg.qr(multiply(state["gram"], basis))[0].contiguous()
+        state["basis"] = torch.linalg.qr(multiply(gram, basis)).Q.contiguous()
         state["mean"] = multiply(mean, multiply(basis.T, state["basis"]))

@@ -12,7 +12,7 @@ import torch
 
 from actcache.data.sources import Data, Source
 from actcache.heads.backbones import load_backbone
-from actcache.heads.datasets import open_questions, read_items
+from actcache.heads.datasets import open_questions, read_queries
 from actcache.heads.files import claim_head
 from actcache.heads.head import Head
 from actcache.heads.loop import Run
@@ -118,7 +118,7 @@ def train(
     with stopping_on_sigterm(), together() as ranks, scratch_folder() as scratch, torch.random.fork_rng():
         if batch < ranks.size:
             raise ActcacheError(f"a batch of {batch} cannot be shared among {ranks.size} ranks; raise --batch")
-        datasets = [read_items(source, scratch) for source in sources]
+        datasets = [read_queries(source, scratch) for source in sources]
         head = _new_head(model, loading, head_settings, seed)
         features = ImageFeatures(head.backbone, lasting=True, connector_trains=train == "full")
         with ranks.process_group(head.backbone.device):

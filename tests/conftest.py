@@ -7,7 +7,7 @@ import transformers
 from PIL import Image
 
 import actcache
-from actcache.heads.datasets import open_questions, read_items
+from actcache.heads.datasets import open_questions, read_queries
 from actcache.stats.splits import Origins, split_examples
 from actcache.tracing import masks
 from tests.families import save_tiny
@@ -79,4 +79,4 @@ def split_groups(groups, seed):
 
 
 def questions_in(data, scratch, **options):
-    return read_items(open_questions(data), scratch, **options)
+    return read_queries(open_questions(data), scratch, **options)

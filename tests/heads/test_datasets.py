@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from actcache import ActcacheError
-from actcache.heads import calibrate, evaluate, train
+from actcache.heads import calibrate, evaluate, predict_file, train
 from tests.conftest import questions_in
 from tests.heads.conftest import CHOICE, NOUL, SCORE, new_head
 
@@ -59,3 +59,75 @@ def test_an_image_in_a_column_that_is_not_read_is_an_error(tmp_path):
     assert len(questions_in(asked(1, source="a survey"), tmp_path)) == 1
     with pytest.raises(ActcacheError, match="`scan` is not read"):
         questions_in(asked(1, scan="a.png"), tmp_path)
+
+
+STARS = {"type": "score", "instructions": "Stars?", "criteria": ["1", "2", "3", "4", "5"]}
+
+
+def star_levels(labels, suffix, folder):
+    """The labels' indices, once they are read back from a file of this kind."""
+    path = folder / f"stars.{suffix}"
+    with path.open("w", newline="") as file:
+        if suffix == "csv":
+            rows = [("a", json.dumps(STARS), label) for label in labels]
+            csv.writer(file).writerows([("state_text", "question", "label"), *rows])
+        else:
+            file.writelines(json.dumps({"state_text": "a", "question": STARS, "label": n}) + "\n" for n in labels)
+    return [query.label for query in questions_in(path, folder)]
+
+
+@pytest.mark.parametrize(
+    ("labels", "suffix"),
+    [
+        ([1, 2, 3, 4, 5], "csv"),
+        ([1.0, 2.0, 3.0, 4.0, 5.0], "csv"),
+        ([0, 1, 2, 3, 4], "csv"),
+        (["1", "2", "3", "4", "5"], "jsonl"),
+        (["0", "1", "2", "3", "4"], "jsonl"),
+        ([0, 1, 2, 3, 4], "jsonl"),
+    ],
+)
+def test_levels_that_are_numbers_are_never_shifted(labels, suffix, tmp_path):
+    assert star_levels(labels, suffix, tmp_path) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("labels", "suffix", "message"),
+    [
+        ([1, 2, 3, 4], "csv", "an index or a name"),
+        ([1.0, 2.0], "csv", "an index or a name"),
+        (["0", "1", "5"], "jsonl", "an index or a name"),
+        ([1, 2, 3, 4, 5], "jsonl", "from 0 to 4"),
+    ],
+)
+def test_levels_that_are_numbers_are_refused_if_unclear(labels, suffix, message, tmp_path):
+    with pytest.raises(ActcacheError, match=message):
+        star_levels(labels, suffix, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("fields", "unread"),
+    [
+        ({"question": NOUL, "label": 1, "targets": [1, 3]}, "targets"),
+        ({"questions": {"a": NOUL}, "labels": {"a": 1}, "target": [1, 3]}, "target"),
+        ({"questions": {"a": NOUL}, "labels": {"a": 1}, "question": SCORE}, "question"),
+    ],
+)
+def test_a_field_of_the_other_form_is_refused(fields, unread, tmp_path):
+    with pytest.raises(ActcacheError, match=f"`{unread}` would not be read"):
+        questions_in([{"state_text": "a"} | fields], tmp_path)
+
+
+def test_a_record_with_no_state_is_refused_even_without_labels(heads):
+    with pytest.raises(ActcacheError, match="no `image`, `state_text` or `state`"):
+        list(predict_file(heads("llama"), [{"question": NOUL}]))
+    (result,) = predict_file(heads("llama"), [{"id": "x", "question": NOUL, "state": {}}])
+    assert (result["id"], result["answers"]) == ("x", heads("llama").predict(None, {"question": NOUL})["answers"])
+
+
+def test_a_second_calibration_keeps_the_first_ones_temperatures_and_data(tiny):
+    head = new_head(tiny("llama"))
+    scores = asked(40, question=SCORE)
+    first = calibrate(head, scores)["temperatures"]
+    assert calibrate(head, asked(40, 100))["temperatures"]["score"] == first["score"] != 1
+    assert evaluate(head, scores + asked(43, 100))["questions"] == 3

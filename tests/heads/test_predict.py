@@ -10,6 +10,7 @@ import torch
 
 from actcache import ActcacheError
 from actcache.data.images import ImageFinder
+from actcache.heads import load
 from actcache.heads.backbones import load_backbone
 from actcache.heads.datasets import Query
 from actcache.heads.questions import Question, State
@@ -147,3 +148,18 @@ def test_one_option_a_hundred_and_no_image(heads):
 def test_a_bad_question_is_named(question, message, heads):
     with pytest.raises(ActcacheError, match=f"question 'q': .*{message}"):
         heads().predict("", {"q": question})
+
+
+def test_a_head_shows_no_internals(heads):
+    head = heads()
+    assert all(hasattr(head, name) for name in dir(head))
+    assert not {"tracer", "stream", "lay_out", "tuned"} & set(dir(head))
+    for value in (head, head.training, head.settings):
+        assert len(repr(value)) < 300 and "\n" not in repr(value)
+
+
+@pytest.mark.parametrize("option", [{"dtype": "bfloat16"}, {"device": "cuda:7"}, {"backbone": "elsewhere"}])
+def test_an_option_that_cannot_change_a_loaded_head_is_refused(option, heads):
+    assert load(heads(), dtype="float32", device=str(heads().backbone.device)) is heads()
+    with pytest.raises(ActcacheError, match=f"`{next(iter(option))}` cannot apply"):
+        load(heads(), **option)

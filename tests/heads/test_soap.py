@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from actcache.heads.soap import EPSILON, MOMENTUM, REFRESH_EVERY, SQUARES, Soap
+from actcache.heads.soap import EPSILON, MOMENTUM, REFRESH_EVERY, SQUARE_DECAY, Soap
 
 
 @pytest.mark.parametrize("wide", [False, True])
@@ -10,7 +10,7 @@ def test_it_is_adamw_in_the_basis_of_the_first_gradient(wide):
     start, first, *gradients = torch.randn(REFRESH_EVERY + 2, 9, 5)
     basis, ours = torch.linalg.svd(first)[2].T, (start.T if wide else start).clone()
     rotated = start @ basis
-    soap, adam = Soap([ours], 0.1, 0.2), torch.optim.AdamW([rotated], 0.1, (MOMENTUM, SQUARES), EPSILON, 0.2)
+    soap, adam = Soap([ours], 0.1, 0.2), torch.optim.AdamW([rotated], 0.1, (MOMENTUM, SQUARE_DECAY), EPSILON, 0.2)
     for gradient in (first, *gradients):
         ours.grad = gradient.T if wide else gradient
         soap.step()

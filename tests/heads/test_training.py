@@ -250,3 +250,24 @@ def test_the_published_layout(full, tiny, images, tmp_path):
     )
     with pytest.raises(ActcacheError, match="other"):
         load(tmp_path)
+
+
+def test_a_mistyped_option_stops_training_before_it_begins():
+    with pytest.raises(ActcacheError, match="did you mean 'epochs'"):
+        train("no/model", "no.jsonl", epoch=3)
+
+
+@pytest.mark.parametrize("name", ["history.jsonl", "calibration.json", "network.safetensors"])
+def test_a_users_file_in_the_output_is_never_replaced(name, colours, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(ActcacheError, match="never replaced"):
+        train("no/model", colours, tmp_path, overwrite=True)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_the_nll_of_a_confident_mistake_is_not_clipped():
+    logits = torch.tensor([[0.0, 100.0]]).double()
+    wrong = Predictions(
+        logits, targets=torch.tensor([[1.0, 0.0]]).double(), labels=torch.tensor([0]), types=np.array(["score"])
+    )
+    assert wrong.summary() == pytest.approx({"questions": 1, "accuracy": 0, "nll": 100, "ece": 1, "level_error": 1})
