@@ -11,9 +11,9 @@ import torch
 
 from actcache.lenses import evaluate, fit_tuned
 from actcache.lenses.tuned.divergence import Teacher
-from actcache.lenses.tuned.lens import Translator
 from actcache.lenses.tuned.precision import for_training
 from actcache.lenses.tuned.sgd import backward
+from actcache.lenses.tuned.translators import Translator
 from actcache.lenses.tuned.vocabulary import Vocabulary
 from actcache.runtime.devices import choose_device
 from benchmarks.harness import describe_machine, race

@@ -6,8 +6,8 @@ import torch
 
 import actcache
 from actcache.lenses.tuned.divergence import Teacher
-from actcache.lenses.tuned.lens import Translator
 from actcache.lenses.tuned.sgd import backward
+from actcache.lenses.tuned.translators import Translator
 from actcache.lenses.tuned.vocabulary import Vocabulary
 from actcache.runtime.devices import choose_device
 from benchmarks.harness import SMOLLM, compare, passages, race

@@ -8,4 +8,5 @@ from .tuned.export import export as export
 from .tuned.fitting import fit_tuned as fit_tuned
 from .tuned.lens import TunedLens as TunedLens
 from .tuned.lens import logit_lens as logit_lens
-from .viewer.grid import show as show
+from .viewer.showing import Grid as Grid
+from .viewer.showing import show as show

@@ -41,11 +41,12 @@ def evaluate(
         overwrite: Replace a report that actcache wrote there.
 
     Returns:
-        The scores. Their `stages` has a dict for each: with `kl` and `top1` for a tuned lens, and with `top1`, `top10`
-        and `mrr` for a template lens.
+        The scores. Their `stages` is a list of dicts, each with its `stage`: and with `kl` and `top1` for a tuned lens,
+        or `top1`, `top10` and `mrr` for a template lens.
 
     Example:
-        >>> actcache.lenses.evaluate("runs/lens", "runs/cache").stages[20]["kl"]
+        >>> scores = actcache.lenses.evaluate("runs/lens", "runs/cache")
+        >>> {row["stage"]: row["kl"] for row in scores.stages}
     """
     cache = open(cache)
     inputs = [lens, cache.folder]

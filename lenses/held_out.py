@@ -36,7 +36,8 @@ def seen_by_fit(cache: Cache, split: Split) -> Seen:
 def validation_rows(cache: Cache, split: Split) -> np.ndarray:
     """A mask of the validation groups' rows, less those whose very state is among the training groups'."""
     prefixes = cache.prefixes
-    return cache.in_groups(split.validation) & ~np.isin(prefixes, prefixes[cache.in_groups(split.training)])
+    trained_on = np.isin(prefixes, prefixes[cache.in_groups(split.training)])
+    return cache.in_groups(split.validation) & ~trained_on
 
 
 def distinct_states(cache: Cache) -> Cache:
@@ -53,18 +54,26 @@ def seen_examples(seen: Seen, cache: Cache) -> np.ndarray:
 
 
 def held_out(seen: Seen, cache: Cache) -> HeldOut:
-    if seen.prefixes is not None and not (seen.groups or len(seen.prefixes)):
-        return HeldOut(cache, 0, 0)
+    """The rows whose example and whose prefix the fit has not seen."""
+    if seen.prefixes is not None and not seen.groups and not len(seen.prefixes):  # As for the logit lens.
+        return HeldOut(cache, groups_left_out=0, tokens_left_out=0)
     new_examples = cache.take(~seen_examples(seen, cache))
     if seen.prefixes is None:
         repeated = np.isin(new_examples.prefixes, _presumed_prefixes(seen, Cache(cache.contents)))
     else:
         repeated = seen.has_prefixes(new_examples.prefixes)
-    return HeldOut(new_examples.take(~repeated), len(cache.groups) - len(new_examples.groups), int(repeated.sum()))
+    return HeldOut(
+        new_examples.take(~repeated),
+        groups_left_out=len(cache.groups) - len(new_examples.groups),
+        tokens_left_out=int(repeated.sum()),
+    )
 
 
 def describe_scope(groups: int, groups_left_out: int, tokens_left_out: int) -> str:
-    left_out = [f"{groups_left_out:,} that the lens has seen"] if groups_left_out else []
+    """For the first line of an evaluation's summary."""
+    left_out = []
+    if groups_left_out:
+        left_out.append(f"{groups_left_out:,} that the lens has seen")
     if tokens_left_out:
         left_out.append(f"{tokens_left_out:,} tokens whose whole prefix it was fitted on")
     return f"{groups:,} groups, leaving out {' and '.join(left_out)}" if left_out else f"{groups:,} groups"
@@ -77,5 +86,7 @@ def _presumed_prefixes(seen: Seen, whole: Cache) -> np.ndarray:
     own = seen_examples(seen, whole)
     if own.any():
         return whole.prefixes[own]
+    if len(whole.groups) < 2:
+        return np.empty(0, np.uint64)
     prefixes, counts = np.unique(whole.prefixes, return_counts=True)
-    return prefixes[counts >= max(len(whole.example_numbers), 2)] if len(whole.groups) > 1 else prefixes[:0]
+    return prefixes[counts >= len(whole.example_numbers)]

@@ -24,9 +24,10 @@ def load(location: Location, *, readout: Cache | Location | None = None) -> Lens
     """
     folder = Folder.at(location)
     if sealed := Sealed.find(folder, LENS_FILE, FORMAT_VERSION):
-        if sealed.fields["kind"] not in kind_names():
-            raise ActcacheError(f"{folder} is a {sealed.fields['kind']} lens, which needs a later actcache")
-        return kind_named(sealed.fields["kind"]).read(sealed)
+        kind = sealed.fields["kind"]
+        if kind not in kind_names():
+            raise ActcacheError(f"{folder} is a {kind} lens, which needs a later actcache")
+        return kind_named(kind).read(sealed)
     for name in kind_names():
         if lens := kind_named(name).read_foreign(folder, readout):
             return lens

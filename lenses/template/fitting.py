@@ -1,24 +1,24 @@
 """Fit a template lens from a cache of passages or of ordinary text, one stage at a time."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import asdict, replace
-from functools import lru_cache
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from actcache.lenses.files import claim_lens
 from actcache.lenses.held_out import seen_by_fit, split_cache, validation_rows
+from actcache.lenses.lens import Lens
 from actcache.lenses.loading import load
+from actcache.lenses.minibatches import stored_blocks
 from actcache.lenses.resuming import job_name
-from actcache.lenses.template.diagnostic import equal_shares, ranks
-from actcache.lenses.template.labels import label_rows
 from actcache.lenses.template.lens import TemplateLens, Word, file_names
 from actcache.lenses.template.moments import GRAM_ROWS, Moments
+from actcache.lenses.template.next_words import next_words
+from actcache.lenses.template.ranking import balanced_weights, word_ranks
 from actcache.lenses.template.settings import TemplateSettings
-from actcache.lenses.template.whitening import cosines_by_ridge, whiten
+from actcache.lenses.template.whitening import Templates, cosines_by_ridge, whiten
 from actcache.runtime.devices import choose_device
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Location
@@ -29,10 +29,10 @@ from actcache.runtime.progress import notify, progress
 from actcache.runtime.ranks import together
 from actcache.runtime.stages import StageSpec, choose_stages
 from actcache.runtime.text.words import word_key
-from actcache.runtime.threads import map_ahead
 from actcache.stats.splits import Split
 from actcache.store.cache import Cache, open
 
+# The ridges that "auto" chooses among, and the most passages that it tries them on.
 RIDGES = (1e-4, 1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
 VALIDATION_ROWS = 4096
 # In running text, a word needs this many positions.
@@ -81,25 +81,36 @@ def fit_template(
         >>> lens = actcache.lenses.fit_template("runs/books", "runs/words-lens", stages=[20, 25])
     """
     settings = settings_from(TemplateSettings, locals())
-    earlier = _base(base)
+    base_lens = _load_base(base)
     view = None if cache is None else open(cache)
-    if earlier and settings.shrinkage == "auto":
+    if base_lens and settings.shrinkage == "auto":
         raise ActcacheError("--shrinkage auto needs every word's passages; keep the lens's ridge, or give another")
-    if view is not None:
-        lens = Fit(view, settings, earlier).lens()
-    elif settings.words is not None or settings.min_count:
-        raise ActcacheError("--words and --min-count choose among a cache's words, so they need a cache")
-    elif earlier and settings.rule is not None:
-        chosen = choose_stages(stages, earlier.stages, "the lens", earlier.model.layers)
-        lens = replace(earlier.with_ridge(settings.rule), fitted_stages=chosen)
-    else:
-        raise ActcacheError("give a cache, or a lens to start --from and a new --ridge or --shrinkage")
+    lens = _with_new_ridge(base_lens, settings) if view is None else TemplateFit(view, settings, base_lens).lens()
     if out is None:
         return _in_memory(lens)
     output = claim_lens(out, file_names(lens.stages), overwrite, [view and view.folder, *lens.folders])
     with together() as ranks:
-        lens.publish(output.draft(_job_name(view, settings, lens, earlier)), ranks)
+        lens.publish(output.draft(_job_name(view, settings, lens, base_lens)), ranks)
     return cast(TemplateLens, load(out))
+
+
+def _load_base(base: TemplateLens | Location | None) -> TemplateLens | None:
+    if base is None:
+        return None
+    lens = base if isinstance(base, Lens) else load(base)
+    if not isinstance(lens, TemplateLens):
+        raise ActcacheError(f"{base} is a {lens.name}, not a template lens")
+    return lens
+
+
+def _with_new_ridge(base: TemplateLens | None, settings: TemplateSettings) -> TemplateLens:
+    """All that a fit without a cache can do."""
+    if settings.words is not None or settings.min_count:
+        raise ActcacheError("--words and --min-count choose among a cache's words, so they need a cache")
+    if base is None or settings.ridge_rule is None:
+        raise ActcacheError("give a cache, or a lens to start --from and a new --ridge or --shrinkage")
+    stages = choose_stages(settings.stages, base.stages, "the lens", base.model.layers)
+    return replace(base.with_ridge(settings.ridge_rule), fitted_stages=stages)
 
 
 def _in_memory(lens: TemplateLens) -> TemplateLens:
@@ -107,10 +118,10 @@ def _in_memory(lens: TemplateLens) -> TemplateLens:
     moments = {}
     with progress("fit", len(lens.stages), "stages") as advance:
         for stage in lens.stages:
-            templates[stage] = lens.solve(stage)
-            moments[stage] = lens.moments(stage).to("cpu")
+            templates[stage] = lens.templates_at(stage)
+            moments[stage] = lens.moments_at(stage).to("cpu")
             advance(1)
-    return replace(lens, solve=templates.__getitem__, moments=moments.__getitem__, folders=())
+    return replace(lens, templates_at=templates.__getitem__, moments_at=moments.__getitem__, folders=())
 
 
 def _job_name(cache: Cache | None, settings: TemplateSettings, lens: TemplateLens, base: TemplateLens | None) -> str:
@@ -120,101 +131,135 @@ def _job_name(cache: Cache | None, settings: TemplateSettings, lens: TemplateLen
     return job_name(cache, options)
 
 
-class Fit:
-    def __init__(self, cache: Cache, settings: TemplateSettings, earlier: TemplateLens | None) -> None:
+class Accumulated(NamedTuple):
+    stage: int
+    moments: Moments
+    ridge: float | str
+
+
+class TemplateFit:
+    """Decides the split and the words at once. A stage's states are read only when the lens is asked for that stage."""
+
+    def __init__(self, cache: Cache, settings: TemplateSettings, base: TemplateLens | None) -> None:
         cache.mention_if_unfinished()
-        self.cache, self.settings, self.earlier, self.device = cache, settings, earlier, choose_device(settings.device)
-        self.stages = earlier.stages_in(cache, settings.stages) if earlier else cache.choose_stages(settings.stages)
-        self.rule = settings.rule if earlier or settings.rule is not None else "auto"
-        holding = self.rule == "auto" or settings.hold_out
-        if holding:
-            self.split = split_cache(cache, settings.seed, settings.split_by_group)
-        else:  # What the earlier lens kept for testing stays out.
-            tested = cache.in_groups(earlier.seen.test_groups if earlier else [])
-            self.split = Split(cache.take(~tested).groups, [], cache.take(tested).groups)
-        self.validating = validation_rows(cache, self.split) if self.rule == "auto" else np.zeros(len(cache), bool)
-        self.entries, self.labels = self._choose_words(~cache.in_groups(self.split.test))
-        self.accumulated: Callable[[int], tuple[Moments, float | str]] = lru_cache(1)(self._accumulate)
+        self.cache = cache
+        self.settings = settings
+        self.base = base
+        self.device = choose_device(settings.device)
+        self.stages = base.stages_in(cache, settings.stages) if base else cache.choose_stages(settings.stages)
+        self.ridge_rule = settings.ridge_rule
+        """A number, or the name of a shrinkage. None keeps the ridge of `base`."""
+        if self.ridge_rule is None and base is None:
+            self.ridge_rule = "auto"
+        self.split = self._split()
+        self.is_validation = np.zeros(len(cache), bool)
+        if self.ridge_rule == "auto":
+            self.is_validation = validation_rows(cache, self.split)
+        self.entries, self.word_of_row = self._choose_words()
+        self._latest: Accumulated | None = None
 
     def lens(self) -> TemplateLens:
-        seen, earlier = seen_by_fit(self.cache, self.split), self.earlier
-        return TemplateLens(
+        lens = TemplateLens(
             model=self.cache.header.model,
-            seen=earlier.seen | seen if earlier else seen,
-            fit={
-                "ridge": earlier.fit.get("ridge") if earlier and self.rule is None else self.rule,
-                "seed": self.settings.seed,
-            },
-            entries=(earlier.entries if earlier else []) + self.entries,
+            seen=seen_by_fit(self.cache, self.split),
+            fit={"ridge": self.ridge_rule, "seed": self.settings.seed},
+            entries=self.entries,
             fitted_stages=self.stages,
-            moments=lambda stage: self.accumulated(stage)[0],
-            solve=lambda stage: whiten(*self.accumulated(stage)),
-            folders=earlier.folders if earlier else (),
+            moments_at=lambda stage: self._accumulated(stage).moments,
+            templates_at=self._templates,
         )
+        base = self.base
+        if base is None:
+            return lens
+        if self.ridge_rule is None:
+            lens.fit["ridge"] = base.fit.get("ridge")
+        return replace(lens, seen=base.seen | lens.seen, entries=base.entries + lens.entries, folders=base.folders)
 
-    def _choose_words(self, fitted: np.ndarray) -> tuple[list[Word], np.ndarray]:
+    def _split(self) -> Split:
+        cache = self.cache
+        if self.ridge_rule == "auto" or self.settings.hold_out:
+            return split_cache(cache, self.settings.seed, self.settings.split_by_group)
+        # What the base lens kept for testing stays out.
+        is_test = cache.in_groups(self.base.seen.test_groups if self.base else [])
+        return Split(training=cache.take(~is_test).groups, validation=[], test=cache.take(is_test).groups)
+
+    def _choose_words(self) -> tuple[list[Word], np.ndarray]:
         """The new words, and for each row that is fitted on, the number of its word; -1 for the other rows."""
-        found, settings = label_rows(self.cache), self.settings
-        counts = np.bincount(found.of_row[fitted & (found.of_row >= 0)], minlength=len(found.words)).tolist()
-        fewest = settings.min_count or (1 if self.cache.holds_passages else MIN_POSITIONS)
-        wanted = set(found.words if settings.words is None else map(word_key, settings.words))
-        wanted -= {entry.word for entry in self.earlier.entries} if self.earlier else set()
+        found = next_words(self.cache)
+        is_fitted = ~self.cache.in_groups(self.split.test)
+        counts = np.bincount(found.of_row[is_fitted & (found.of_row >= 0)], minlength=len(found.words)).tolist()
+        fewest = self.settings.min_count or (1 if self.cache.holds_passages else MIN_POSITIONS)
+        asked_for = self.settings.words
+        wanted = set(found.words if asked_for is None else map(word_key, asked_for))
+        if self.base:
+            wanted -= {entry.word for entry in self.base.entries}
         entries = [
-            Word.of(word, spelling, count, self.cache.tokenizer, word in found.ceiling)
+            Word.of(word, spelling, count, self.cache.tokenizer, ceiling=word in found.ceiling)
             for word, spelling, count in zip(found.words, found.spellings, counts, strict=True)
             if count >= fewest and word in wanted
         ]
-        if not entries or not (self.earlier or sum(not entry.ceiling for entry in entries) >= 2):
+        # A template is a difference from the other words, so a new lens needs two.
+        enough = bool(entries) if self.base else sum(not entry.ceiling for entry in entries) >= 2
+        if not enough:
+            what = "new words" if self.base else "words"
             raise ActcacheError(
-                f"{self.cache.folder} has too few {'new ' * bool(self.earlier)}words with at least {fewest} passages; "
+                f"{self.cache.folder} has too few {what} with at least {fewest} passages; "
                 "extract passages from `actcache words`, or more running text with --positions text"
             )
-        if settings.words is not None and (lacking := wanted.difference(entry.word for entry in entries)):
+        words = [entry.word for entry in entries]
+        lacking = wanted.difference(words)
+        if asked_for is not None and lacking:
             notify(
                 f"{len(lacking):,} of the words, such as {min(lacking)!r}, have under {fewest} passages and no template"
             )
-        return entries, np.where(fitted, found.among([entry.word for entry in entries]), -1)
+        return entries, np.where(is_fitted, found.among(words), -1)
 
-    def _accumulate(self, stage: int) -> tuple[Moments, float | str]:
-        self.accumulated.cache_clear()  # type: ignore[attr-defined]
-        moments = Moments.expecting(
-            [entry.passages for entry in self.entries], self.cache.header.model.width, self.device
-        )
+    def _templates(self, stage: int) -> Templates:
+        accumulated = self._accumulated(stage)
+        return whiten(accumulated.moments, accumulated.ridge)
+
+    def _accumulated(self, stage: int) -> Accumulated:
+        """The latest stage is kept, since its templates and its moments are asked for in turn."""
+        if self._latest is None or self._latest.stage != stage:
+            self._latest = None  # Its memory is freed before the next stage takes as much.
+            self._latest = self._accumulate(stage)
+        return self._latest
+
+    def _accumulate(self, stage: int) -> Accumulated:
+        counts = [entry.passages for entry in self.entries]
+        moments = Moments.expecting(counts, self.cache.header.model.width, self.device)
         moments.weights[[entry.ceiling for entry in self.entries]] = 0
-        self._stream(moments, stage, ~self.validating)
-        ridge = self._validate(moments, stage) if self.rule == "auto" else self.rule
-        self._stream(moments, stage, self.validating)
-        if self.earlier:
-            moments = self.earlier.moments(stage).to(self.device).beside(moments)
-            ridge = self.earlier.templates(stage).ridge.item() if ridge is None else ridge
-        return moments, ridge  # type: ignore[return-value]
+        self._add_rows(moments, stage, ~self.is_validation)
+        ridge = self._best_ridge(moments, stage) if self.ridge_rule == "auto" else self.ridge_rule
+        self._add_rows(moments, stage, self.is_validation)
+        if self.base:
+            moments = self.base.moments(stage).to(self.device).followed_by(moments)
+            if ridge is None:
+                ridge = self.base.templates(stage).ridge.item()
+        assert ridge is not None
+        return Accumulated(stage, moments, ridge)
 
-    def _stream(self, moments: Moments, stage: int, chosen: np.ndarray) -> None:
-        places = np.flatnonzero(chosen & (self.labels >= 0))
-        view = self.cache.take(places)
+    def _add_rows(self, moments: Moments, stage: int, mask: np.ndarray) -> None:
+        places = np.flatnonzero(mask & (self.word_of_row >= 0))
+        words = self.word_of_row[places]
+        blocks = stored_blocks(self.cache.take(places), stage, GRAM_ROWS)
+        moments.add_all((h, torch.from_numpy(words[rows])) for rows, h in blocks)
 
-        def read(block: np.ndarray) -> tuple[Tensor, Tensor]:
-            return view.take(block).states(stage), torch.from_numpy(self.labels[places[block]])
-
-        moments.add_all(map_ahead(read, view.blocks(GRAM_ROWS), ahead=1))
-
-    def _validate(self, moments: Moments, stage: int) -> float:
+    def _best_ridge(self, moments: Moments, stage: int) -> float:
         """The ridge with the best top-10 hit rate, and among equals the best reciprocal rank."""
-        scored = ((moments.counts > 0) & (moments.weights > 0)).cpu().numpy()
-        places = np.flatnonzero(self.validating & (self.labels >= 0) & scored[self.labels])
+        has_template = ((moments.counts > 0) & (moments.weights > 0)).cpu().numpy()
+        places = np.flatnonzero(self.is_validation & (self.word_of_row >= 0) & has_template[self.word_of_row])
         if not len(places):
             raise ActcacheError("--shrinkage auto has no passage to validate on; choose ledoit-wolf, oas or a --ridge")
         places = np.random.default_rng(self.settings.seed).permutation(places)[:VALIDATION_ROWS]
-        words, shares = torch.from_numpy(self.labels[places]).to(self.device), equal_shares(self.labels[places])
-        absent, results = torch.from_numpy(~scored).to(self.device), []
-        for scores in cosines_by_ridge(moments, self.cache.take(places).states(stage), RIDGES):
-            rank = ranks(scores.masked_fill_(absent, -torch.inf), words)
-            results.append((round(shares @ (rank <= 10), 9), shares @ (1 / rank)))
-        return max(zip(results, RIDGES, strict=True))[1]
-
-
-def _base(lens: TemplateLens | Location | None) -> TemplateLens | None:
-    found = lens if lens is None or isinstance(lens, TemplateLens) else load(lens)
-    if not isinstance(found, TemplateLens | None):
-        raise ActcacheError(f"{lens} is a {found.name}, not a template lens")
-    return found
+        weights = balanced_weights(self.word_of_row[places])
+        right_words = torch.from_numpy(self.word_of_row[places]).to(self.device)
+        unscored = torch.from_numpy(~has_template).to(self.device)
+        all_scores = cosines_by_ridge(moments, self.cache.take(places).states(stage), RIDGES)
+        results = []
+        for ridge, scores in zip(RIDGES, all_scores, strict=True):
+            ranks = word_ranks(scores.masked_fill_(unscored, -torch.inf), right_words)
+            top10 = round(weights @ (ranks <= 10), 9)  # Equal rates must tie, whatever the order of their sums.
+            results.append((top10, weights @ (1 / ranks), ridge))
+        _, _, best = max(results)
+        return best

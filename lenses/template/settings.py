@@ -38,7 +38,8 @@ class TemplateSettings:
         require_seed(self.seed)
 
     @property
-    def rule(self) -> float | str | None:
+    def ridge_rule(self) -> float | str | None:
+        """Whichever of the two was given."""
         return self.shrinkage or self.ridge
 
 

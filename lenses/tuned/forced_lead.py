@@ -109,7 +109,7 @@ def _predict(whole: Cache, tokens: list[Token], vocabulary: Vocabulary) -> tuple
     """From the final state before each token: that token's probability, and the likeliest token."""
     before = whole.take([token.row - 1 for token in tokens])
     z = whole.readout.standardise(before.states(whole.final_stage).to(vocabulary.device))
-    softmax = vocabulary.softmax(z, report=True)
+    softmax = vocabulary.softmax(z, statistics=True)
     ids = torch.tensor([token.id for token in tokens], device=vocabulary.device)
     probabilities = (vocabulary.logit_of(ids, z) - softmax.logsumexp).exp()
     return probabilities.tolist(), softmax.top.tolist()

@@ -11,17 +11,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from actcache.lenses.files import FORMAT_VERSION, read_description
-from actcache.lenses.tuned.lens import Translator, Translators, TunedLens
+from actcache.lenses.tuned.lens import TUNED_LENS, TunedLens
+from actcache.lenses.tuned.translators import Translator
 from actcache.runtime.drafts import finish_publishing
 from actcache.runtime.errors import ActcacheError, DamageError, first_line
 from actcache.runtime.folders import Folder, Location
+from actcache.runtime.identity import ModelIdentity
 from actcache.runtime.progress import notify
 from actcache.runtime.records import Sealed
 from actcache.store.cache import Cache, open
@@ -29,7 +31,8 @@ from actcache.store.readout import Readout
 
 STAGE_FILE = re.compile(r"translator_stage_(\d+)\.pt")
 SUMMARY_FILE = "train_summary.json"
-PARAMS_FILE, CONFIG_FILE = "params.pt", "config.json"
+PARAMS_FILE = "params.pt"
+CONFIG_FILE = "config.json"
 JACOBIAN_FILE = "lens.pt"
 PROVENANCE_FILE = "actcache.json"
 """Beside an export: the model's identity and what the fit has seen, which those formats have no place for."""
@@ -37,30 +40,42 @@ PROVENANCE_FILE = "actcache.json"
 RUN_MANIFESTS = ("cache/cache_manifest.json", "calibration/calibration.json", "eval/calibration.json")
 # Its published run of this model chose none, under a transformers that applied none.
 PUBLISHED_SOFTCAPS = {"paligemma2_10b_mix": 0.0}
-Reader = Callable[[Folder, Cache], Translators]
+JACOBIAN_LENS = "Jacobian lens"
+
+
+class ForeignLens(NamedTuple):
+    """Another tool's lens that has been found, and not yet read."""
+
+    name: str
+    folder: Folder
+    read_translators: Callable[[Folder, Cache], dict[int, Translator]]
 
 
 def read_foreign(folder: Folder, readout: Cache | Location | None) -> TunedLens | None:
+    """None if the folder, which may also be one file, holds no lens of these tools."""
     finish_publishing(folder, PROVENANCE_FILE)
-    read = _find_reader(folder)
-    if read is None:
+    found = _find(folder)
+    if found is None:
         return None
     if readout is None:
         raise ActcacheError(f"{folder} holds translators without a readout; pass readout=CACHE, of their model")
-    return read(open(readout))
+    return _read(found, open(readout))
 
 
-def _find_reader(folder: Folder) -> Callable[[Cache], TunedLens] | None:
+def _find(folder: Folder) -> ForeignLens | None:
     if folder.is_file():
-        folder, name = folder.parent, folder.name
+        name = folder.name
+        folder = folder.parent
         if name.endswith(".pt") and name != PARAMS_FILE and not STAGE_FILE.fullmatch(name):
-            return partial(_assemble, "Jacobian lens", partial(_jacobians, name=name), folder)
+            return ForeignLens(JACOBIAN_LENS, folder, partial(_read_jacobians, name=name))
     for place in (folder, folder / "translators"):
         if any(map(STAGE_FILE.fullmatch, place.names())):
-            return partial(_assemble, "tuned lens", _vlm_mcqa, place)
+            return ForeignLens(TUNED_LENS, place, _read_vlm_mcqa)
     if folder.has(PARAMS_FILE):
-        return partial(_assemble, "tuned lens", _tuned_lens, folder)
-    return partial(_assemble, "Jacobian lens", _jacobians, folder) if folder.has(JACOBIAN_FILE) else None
+        return ForeignLens(TUNED_LENS, folder, _read_tuned_lens)
+    if folder.has(JACOBIAN_FILE):
+        return ForeignLens(JACOBIAN_LENS, folder, _read_jacobians)
+    return None
 
 
 def unembed_hash(readout: Readout) -> str:
@@ -68,28 +83,35 @@ def unembed_hash(readout: Readout) -> str:
     return hashlib.sha256(np.array_str(readout.weight.float().numpy(), precision=1).encode()).hexdigest()
 
 
-def _assemble(name: str, reader: Reader, folder: Folder, cache: Cache) -> TunedLens:
+def _read(found: ForeignLens, cache: Cache) -> TunedLens:
+    name, folder, read_translators = found
+    model = cache.header.model
     try:
-        translators: dict[int, Any] = reader(folder, cache)
+        translators = read_translators(folder, cache)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise ActcacheError(f"{folder} does not hold a {name} in a known layout: {error!r:.200}") from None
-    model = cache.header.model
+    _check_translators(translators, folder, model)
+    provenance = Sealed.find(folder, PROVENANCE_FILE, FORMAT_VERSION) if name == TUNED_LENS else None
+    if provenance:
+        lens = TunedLens.from_translators(cache, translators=translators, **read_description(provenance))
+        lens.stages_in(cache)  # This refuses a cache of another model.
+        return _with_softcap(lens, provenance.fields.get("softcap"), folder)
+    notify(f"{folder} records neither its model's weights nor its training data; taking it to be for {model.name}")
+    lens = TunedLens.from_translators(cache, name=name, translators=translators)
+    if read_translators is _read_vlm_mcqa:
+        return _with_softcap(lens, _fitted_softcap(folder), folder)
+    return lens
+
+
+def _check_translators(translators: dict[int, Translator], folder: Folder, model: ModelIdentity) -> None:
     for stage, (weight, bias) in translators.items():
-        if stage >= model.layers or (*weight.shape, *bias.shape) != (model.width,) * 3:
+        if stage >= model.layers or weight.shape != (model.width, model.width) or bias.shape != (model.width,):
             raise ActcacheError(
                 f"{folder} has a translator of shape {tuple(weight.shape)} for stage {stage}, "
                 f"but {model.name} has {model.layers} layers of width {model.width}"
             )
         if not (weight.isfinite().all() and bias.isfinite().all()):
             raise ActcacheError(f"{folder}: the translator of stage {stage} is not finite")
-    provenance = Sealed.find(folder, PROVENANCE_FILE, FORMAT_VERSION) if name == "tuned lens" else None
-    if provenance:
-        lens = TunedLens.on(cache, translators=translators, **read_description(provenance))
-        lens.stages_in(cache)
-        return _with_softcap(lens, provenance.fields.get("softcap"), folder)
-    notify(f"{folder} records neither its model's weights nor its training data; taking it to be for {model.name}")
-    lens = TunedLens.on(cache, name, translators)
-    return _with_softcap(lens, _fitted_softcap(folder), folder) if reader is _vlm_mcqa else lens
 
 
 def _fitted_softcap(translators: Folder) -> float | None:
@@ -113,41 +135,61 @@ def _with_softcap(lens: TunedLens, softcap: float | None, folder: Folder) -> Tun
     return replace(lens, readout=replace(lens.readout, softcap=softcap))
 
 
-def _vlm_mcqa(folder: Folder, cache: Cache) -> Translators:
-    files = {int(match[1]): match[0] for match in map(STAGE_FILE.fullmatch, folder.names()) if match}
+def _read_vlm_mcqa(folder: Folder, cache: Cache) -> dict[int, Translator]:
     summary = folder.read_json(SUMMARY_FILE) if folder.has(SUMMARY_FILE) else {"stages": []}
     listed = summary["stages"]
-    hashes = {row["stage"]: row.get("sha256") for row in (listed.values() if isinstance(listed, dict) else listed)}
-    if key := summary.get("model_key"):  # A nickname, which cannot be matched to a model's name.
-        notify(f"{folder} is for the model that it calls {key}")
-    states = {stage: _unpickle(folder, name, hashes.get(stage))["state"] for stage, name in files.items()}
-    return {stage: _translator(state["weight"], state["bias"]) for stage, state in states.items()}
+    if isinstance(listed, dict):
+        listed = listed.values()
+    hashes = {row["stage"]: row.get("sha256") for row in listed}
+    if nickname := summary.get("model_key"):  # It cannot be matched to a model's name.
+        notify(f"{folder} is for the model that it calls {nickname}")
+    translators = {}
+    for name in folder.names():
+        if match := STAGE_FILE.fullmatch(name):
+            stage = int(match[1])
+            state = _unpickle(folder, name, hashes.get(stage))["state"]
+            translators[stage] = _translator(state["weight"], state["bias"])
+    return translators
 
 
-def _tuned_lens(folder: Folder, cache: Cache) -> Translators:
-    config, model = folder.read_json(CONFIG_FILE), cache.header.model
-    theirs, layers = config["base_model_name_or_path"], config["num_hidden_layers"]
-    same_name = len({name.rstrip("/").rpartition("/")[2].lower() for name in (theirs, model.name)}) == 1
-    if layers != model.layers or not (same_name or config.get("unembed_hash") == unembed_hash(cache.readout)):
-        raise ActcacheError(f"{folder}/{CONFIG_FILE} is for {theirs} ({layers} layers), and the cache is of {model}")
+def _read_tuned_lens(folder: Folder, cache: Cache) -> dict[int, Translator]:
+    config = folder.read_json(CONFIG_FILE)
+    model = cache.header.model
+    their_model = config["base_model_name_or_path"]
+    layers = config["num_hidden_layers"]
+    same_name = _short_name(their_model) == _short_name(model.name)
+    same_model = same_name or config.get("unembed_hash") == unembed_hash(cache.readout)
+    if layers != model.layers or not same_model:
+        raise ActcacheError(
+            f"{folder}/{CONFIG_FILE} is for {their_model} ({layers} layers), and the cache is of {model}"
+        )
     params = _unpickle(folder, PARAMS_FILE)
     return {stage: _translator(params[f"{stage}.weight"], params.get(f"{stage}.bias")) for stage in range(layers)}
 
 
-def _jacobians(folder: Folder, cache: Cache, name: str = JACOBIAN_FILE) -> Translators:
+def _short_name(model: str) -> str:
+    """A Hub id or a path, without its owner or its parent folders."""
+    return model.rstrip("/").rpartition("/")[2].lower()
+
+
+def _read_jacobians(folder: Folder, cache: Cache, name: str = JACOBIAN_FILE) -> dict[int, Translator]:
     """`J[i]` reads the output of layer i, which is stage i + 1, as `h J'` (Gurnee et al., 2026, arXiv:2607.15495)."""
     payload = _unpickle(folder, name)
     matrices = payload["J"]
-    layers = matrices.items() if isinstance(matrices, dict) else zip(payload["source_layers"], matrices, strict=True)
-    return {
-        int(layer) + 1: _translator(matrix.float() - torch.eye(*matrix.shape), None)
-        for layer, matrix in layers
-        if int(layer) + 1 != cache.final_stage
-    }
+    if not isinstance(matrices, dict):
+        matrices = dict(zip(payload["source_layers"], matrices, strict=True))
+    translators = {}
+    for layer, matrix in matrices.items():
+        stage = int(layer) + 1
+        if stage != cache.final_stage:
+            translators[stage] = _translator(matrix.float() - torch.eye(*matrix.shape), None)
+    return translators
 
 
 def _translator(weight: Tensor, bias: Tensor | None) -> Translator:
-    return Translator(weight.detach().float(), torch.zeros(len(weight)) if bias is None else bias.detach().float())
+    if bias is None:
+        bias = torch.zeros(len(weight))
+    return Translator(weight.detach().float(), bias.detach().float())
 
 
 def _unpickle(folder: Folder, name: str, sha256: str | None = None) -> Any:

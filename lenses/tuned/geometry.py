@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from actcache.lenses.tuned.passes import probabilities
+from actcache.lenses.tuned.elementwise import probabilities
 from actcache.lenses.tuned.vocabulary import Vocabulary
 from actcache.runtime.devices import send
 
@@ -29,9 +29,9 @@ class Geometry:
         fisher = -spread.T @ spread / len(z)
         # Made at once: a small result kept from each tile would pin the freed tiles' memory between them.
         frequencies = z.new_empty(len(vocabulary))
-        for tile, own in zip(vocabulary.tiles(), frequencies.split(vocabulary.tile_shape[1]), strict=True):
-            torch.mean(probabilities(tile, tile.logits(z), teacher.logsumexp), 0, out=own)
-            rows = (tile.weight * tile.gain - centre) * own.sqrt()[:, None]
+        for tile, tile_frequencies in zip(vocabulary.tiles(), frequencies.split(vocabulary.tile_shape[1]), strict=True):
+            torch.mean(probabilities(tile, tile.logits(z), teacher.logsumexp), 0, out=tile_frequencies)
+            rows = (tile.weight * tile.gain - centre) * tile_frequencies.sqrt()[:, None]
             fisher.addmm_(rows.T, rows)
         return cls(vocabulary, frequencies.cpu(), fisher)
 
@@ -51,8 +51,10 @@ class Geometry:
         chances = (weights * size / weights.sum()).clamp_max(1)
         for _ in range(4):  # Share out what the certain tokens cannot use.
             certain = chances >= 1
-            chances = (chances * (size - certain.sum()) / chances[~certain].sum()).clamp_max(1).maximum(certain)
-        generator, device = torch.Generator().manual_seed(seed), self.fisher.device
+            chances = chances * (size - certain.sum()) / chances[~certain].sum()
+            chances = chances.clamp_max(1).maximum(certain)
+        generator = torch.Generator().manual_seed(seed)
+        device = self.fisher.device
         while True:
             tokens = (torch.rand(len(chances), generator=generator) < chances).nonzero()[:, 0]
             log_counts = -chances[tokens].log().float()

@@ -4,12 +4,10 @@ The logit lens (nostalgebraist, 2020) is the tuned lens whose translators are ze
 """
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-import safetensors.torch
 import torch
 from jaxtyping import Float
 from tokenizers import Tokenizer
@@ -17,9 +15,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from actcache.lenses.files import claim_lens, publish_lens, read_description
-from actcache.lenses.lens import Lens
+from actcache.lenses.lens import Lens, Measurer
+from actcache.lenses.tuned.translators import Translator, Translators, translators_from_bytes, translators_to_bytes
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Location
+from actcache.runtime.options import checks_options
 from actcache.runtime.outputs import Draft
 from actcache.runtime.products import full_precision
 from actcache.runtime.records import Sealed
@@ -30,33 +30,26 @@ from actcache.store.header import READOUT_FILE, TOKENIZER_FILE
 from actcache.store.readout import Readout
 
 LOGIT_LENS = "logit lens"
+TUNED_LENS = "tuned lens"
 TRANSLATORS_FILE = "translators.safetensors"
 FILES = (TRANSLATORS_FILE, READOUT_FILE, TOKENIZER_FILE, HISTORY_FILE, HISTORY_FIGURE)
 CONTENTS = "This holds the model's unembedding and tokenizer, and the names of the groups that it was fitted on."
 
 
-class Translator(NamedTuple):
-    weight: Float[Tensor, "d d"]
-    bias: Float[Tensor, "d"]
-
-    @classmethod
-    def zero(cls, width: int) -> "Translator":
-        return cls(torch.zeros(width, width), torch.zeros(width))
-
-    def __call__(self, h: Float[Tensor, "... d"]) -> Float[Tensor, "... d"]:
-        h = h.float()
-        return h + functional.linear(h, self.weight.to(h.device), self.bias.to(h.device))
-
-    def to(self, device: torch.device | str) -> "Translator":
-        return Translator(self.weight.to(device), self.bias.to(device))
-
-
-Translators = dict[int, Translator | None]
-"""By stage. None is the zero translator."""
-
-
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class TunedLens(Lens):
+    """A lens whose scores are logits over the model's vocabulary. `fit_tuned`, `logit_lens` and `load` make one.
+
+    It reads the final stage too, as the model does. `translators` has each stage's `weight` and `bias`, or None where
+    the lens is the logit lens, and `history` has the fit's validation scores.
+
+    Example:
+        >>> lens = actcache.lenses.load("runs/lens")
+        >>> logits = lens(cache.select(last=True).states(20), stage=20)
+    """
+
+    PUBLIC = (*Lens.PUBLIC, "translate", "translators", "readout", "tokenizer", "history")
+
     kind = "tuned"
     readout: Readout
     tokenizer: Tokenizer
@@ -64,10 +57,10 @@ class TunedLens(Lens):
     history: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
-    def on(cls, cache: Cache, name: str, translators: Translators, **fields: Any) -> "TunedLens":
-        """Translators, with the readout of a cache of their model."""
-        bundle: dict[str, Any] = {"model": cache.header.model, "readout": cache.readout, "tokenizer": cache.tokenizer}
-        return cls(name=name, translators=translators, **bundle | fields)
+    def from_translators(cls, cache: Cache, **fields: Any) -> "TunedLens":
+        """With the readout and the tokenizer of a cache of their model."""
+        fields.setdefault("model", cache.header.model)
+        return cls(readout=cache.readout, tokenizer=cache.tokenizer, **fields)
 
     @classmethod
     def read(cls, sealed: Sealed) -> "TunedLens":
@@ -75,16 +68,17 @@ class TunedLens(Lens):
             **read_description(sealed),
             readout=Readout.from_bytes(sealed.read(READOUT_FILE)),
             tokenizer=Tokenizer.from_buffer(sealed.read(TOKENIZER_FILE)),
-            translators=from_bytes(sealed.read(TRANSLATORS_FILE), sealed.fields["stages"]),
+            translators=translators_from_bytes(sealed.read(TRANSLATORS_FILE), sealed.fields["stages"]),
             history=[json.loads(line) for line in sealed.read(HISTORY_FILE).splitlines()],
         )
 
+    @checks_options
     def save(self, location: Location, *, overwrite: bool = False) -> None:
         self.publish(claim_lens(location, FILES, overwrite).draft())
 
     def publish(self, draft: Draft) -> None:
         files = {
-            TRANSLATORS_FILE: to_bytes(self.translators),
+            TRANSLATORS_FILE: translators_to_bytes(self.translators),
             READOUT_FILE: self.readout.to_bytes(),
             TOKENIZER_FILE: self.tokenizer.to_str().encode(),
             **history_files(self.history, {"val_kl": "validation KL (nats)", "val_top1": "top-1 agreement"}),
@@ -95,14 +89,25 @@ class TunedLens(Lens):
 
     @property
     def stages(self) -> list[int]:
+        """Those that it has a translator for, in order."""
         return sorted(self.translators)
 
     def __call__(self, h: Float[Tensor, "... d"], stage: int) -> Float[Tensor, "... vocabulary"]:
         """Logits for states at a stage."""
         return self.readout(self.translate(h, stage))
 
+    @checks_options
     @full_precision()
     def translate(self, h: Float[Tensor, "... d"], stage: int) -> Float[Tensor, "... d"]:
+        """The lens's guess at the final state, `h + h W' + b`, in float32. The readout turns that into logits.
+
+        Args:
+            h: States, with any leading axes.
+            stage: The stage that they are of. A negative one counts back from the final stage, which is -1.
+
+        Example:
+            >>> logits = lens.readout(lens.translate(h, stage=20))
+        """
         self._require_width(h)
         translator = self._translator(stage)
         return h.float() if translator is None else translator(h)
@@ -126,30 +131,40 @@ class TunedLens(Lens):
         spellings = (encode_midtext(self.tokenizer, text) for text in (f" {word.strip()}", word))
         return [ids[0] for ids in spellings if len(ids) == 1]
 
-    def measurer(self, final: Tensor | None) -> Callable[[Tensor], dict[str, Tensor]]:
+    def measurer(self, final: Tensor | None) -> Measurer:
         teacher = None if final is None else self.readout(final).log_softmax(-1)
 
         def measure(scores: Tensor) -> dict[str, Tensor]:
-            logs = scores.log_softmax(-1)
-            probabilities = logs.exp()
-            found = {"probability": probabilities.amax(-1), "entropy": -(probabilities * logs).sum(-1)}
+            log_probabilities = scores.log_softmax(-1)
+            probabilities = log_probabilities.exp()
+            measures = {"probability": probabilities.amax(-1), "entropy": -(probabilities * log_probabilities).sum(-1)}
             if teacher is not None:
-                found["kl"] = (teacher.exp() * (teacher - logs)).sum(-1).clamp_min(0)
-            return found
+                measures["kl"] = (teacher.exp() * (teacher - log_probabilities)).sum(-1).clamp_min(0)
+            return measures
 
         return measure
 
+    @checks_options
     @full_precision()
     def direction(self, word: str | int, stage: int) -> Float[Tensor, "d"]:
-        """The unit vector at this stage along which the lens reads more of a token.
+        """The unit vector at a stage along which the lens reads more of a token than of the average token.
 
-        A word stands for its token with a space before it, or else, as "1" often must, for its token without one.
+        Args:
+            word: A token's id, or a word. A word stands for its token with a space before it, or else, as "1" often
+                must, for its token without one.
+            stage: One of `stages`, or the final stage. A negative one counts back from that, which is -1.
+
+        Example:
+            >>> blue = lens.direction("blue", stage=20)
         """
-        readout = self.readout
         translator = self._translator(stage)
-        row = (readout.weight[self._token_of(word)].float() - self._mean_row) * readout.gain
-        row = row - row.mean() if readout.centred else row
-        return functional.normalize(row if translator is None else row + row @ translator.weight, dim=0)
+        row = self.readout.weight[self._token_of(word)].float()
+        direction = (row - self._mean_row) * self.readout.gain
+        if self.readout.centred:
+            direction = direction - direction.mean()
+        if translator is not None:
+            direction = direction + direction @ translator.weight
+        return functional.normalize(direction, dim=0)
 
     @cached_property
     def _mean_row(self) -> Float[Tensor, "d"]:
@@ -157,9 +172,7 @@ class TunedLens(Lens):
 
     def _token_of(self, word: str | int) -> int:
         if not isinstance(word, str):
-            if not 0 <= int(word) < self.column_count:
-                raise ActcacheError(f"token {int(word)} does not exist: the model has 0 to {self.column_count - 1}")
-            return int(word)
+            return self._checked_column(word)
         if columns := self.columns_of(word):
             return columns[0]
         count = len(encode_midtext(self.tokenizer, f" {word.strip()}"))
@@ -169,25 +182,15 @@ class TunedLens(Lens):
         return self.translators.get(self.choose_stage(stage))
 
 
+@checks_options
 def logit_lens(cache: Cache | Location) -> TunedLens:
-    """The logit lens of a cache's model."""
+    """The logit lens, which puts any stage's states straight through the model's final norm and unembedding.
+
+    Args:
+        cache: Any cache of the model, or its path or URL. Only its readout and tokenizer are used.
+
+    Example:
+        >>> actcache.lenses.logit_lens(cache).top(cache.states(20)[-1], stage=20).tokens
+    """
     cache = open(cache)
-    return TunedLens.on(cache, LOGIT_LENS, dict.fromkeys(range(cache.final_stage)))
-
-
-def to_bytes(translators: Translators) -> bytes:
-    tensors = {
-        f"{stage}.{name}": tensor.contiguous()
-        for stage, translator in translators.items()
-        if translator is not None
-        for name, tensor in translator._asdict().items()
-    }
-    return safetensors.torch.save(tensors)
-
-
-def from_bytes(content: bytes, stages: list[int]) -> Translators:
-    tensors = safetensors.torch.load(content)
-    return {
-        stage: Translator(tensors[f"{stage}.weight"], tensors[f"{stage}.bias"]) if f"{stage}.bias" in tensors else None
-        for stage in stages
-    }
+    return TunedLens.from_translators(cache, name=LOGIT_LENS, translators=dict.fromkeys(range(cache.final_stage)))

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from actcache.lenses.tuned.divergence import Teacher, divergence
+from actcache.lenses.tuned.divergence import Divergence, Teacher, divergence
 from actcache.lenses.tuned.vocabulary import Vocabulary
 from actcache.runtime.devices import has_bfloat16
 from actcache.runtime.errors import first_line
@@ -30,21 +30,39 @@ def for_training(vocabulary: Vocabulary) -> Vocabulary:
 def agrees(device: torch.device, dtype: torch.dtype, fused: bool, softcap: float) -> bool:
     """Whether a way of computing the loss and its gradient gives what float32 in plain torch does."""
     generator = torch.Generator().manual_seed(0)
-    shapes = [1000, 16], [1000], [1000], [2, 24, 16], [24, 16]
-    weight, bias, counts, z, final = (torch.randn(shape, generator=generator).to(device) for shape in shapes)
-    plain = Vocabulary(weight, torch.ones(16, device=device), bias, softcap, (16, 384), log_counts=counts.abs())
+
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator).to(device)
+
+    # Sizes that the tiles do not divide, so that their edges are tried too.
+    plain = Vocabulary(
+        weight=random(1000, 16),
+        gain=torch.ones(16, device=device),
+        bias=random(1000),
+        softcap=softcap,
+        tile_shape=(16, 384),
+        log_counts=random(1000).abs(),
+    )
+    z = random(2, 24, 16)
+    final = random(24, 16)
+
+    def compute(vocabulary: Vocabulary) -> Divergence:
+        return divergence(z, Teacher.of(final, vocabulary), vocabulary, gradient=True)
+
     way = "the Triton kernels" if fused else f"{dtype} products"
     try:
-        expected, found = (
-            divergence(z, Teacher.of(final, vocabulary), vocabulary, gradient=True)[:2]
-            for vocabulary in (plain, replace(plain, dtype=dtype, fused=fused))
-        )
+        expected = compute(plain)
+        found = compute(replace(plain, dtype=dtype, fused=fused))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton may be absent, or lack a C compiler, or not know the card.
         notify(f"cannot use {way} ({first_line(error)}); training without, which is slower")
         return False
-    if all((ours - theirs).norm() <= TOLERANCE * theirs.norm() for ours, theirs in zip(found, expected, strict=True)):
+    if _is_close(found.kl, expected.kl) and _is_close(found.gradient, expected.gradient):
         return True
     notify(f"{way} differ from plain float32 on this card; training without, which is slower")
     return False
+
+
+def _is_close(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    return bool((found - expected).norm() <= TOLERANCE * expected.norm())

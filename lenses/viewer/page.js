@@ -20,7 +20,8 @@ function ranksOf(word) {
   const { ranks, names, order, depth } = reading();
   if (ranks.has(word)) return { values: ranks.get(word), lowest: 10000 };
   const known = (...spellings) => [...new Set(spellings)].map((text) => names.indexOf(text)).filter((at) => at >= 0);
-  const exact = known(` ${word.trim()}`, word), columns = exact.length ? exact : known(word.trim().toLowerCase());
+  const exact = known(` ${word.trim()}`, word);
+  const columns = exact.length ? exact : known(word.trim().toLowerCase());
   const listed = (cell) => order.subarray(cell * depth, (cell + 1) * depth);
   const found = (_, cell) => listed(cell).findIndex((at) => columns.includes(at)) + 1 || Infinity;
   $("note").textContent = !columns.length
@@ -30,7 +31,8 @@ function ranksOf(word) {
 }
 
 function paint() {
-  const { measures } = reading(), colour = $("colour").value;
+  const { measures } = reading();
+  const colour = $("colour").value;
   $("note").textContent = "";
   const { values, lowest } = colour === "rank" ? ranksOf($("word").value) : { values: measures.get(colour) };
   // Both lenses share a scale, so that the switch compares them.
@@ -39,17 +41,26 @@ function paint() {
   $("palest").textContent = lowest ?? 0;
   $("darkest").textContent = lowest ? 1 : most.toPrecision(2);
   cells.forEach((cell, at) => {
-    const depth = Math.max(0, lowest ? 1 - Math.log(values[at]) / Math.log(lowest + 1) : values[at] / most);
-    cell.textContent = !lowest ? visible(named(at, 0)) : values[at] < Infinity ? values[at] : `>${lowest}`;
-    cell.style.cssText = `background: hsl(210 70% ${98 - 70 * depth}%); color: ${depth > 0.6 ? "white" : "inherit"}`;
+    const value = values[at];
+    let darkness;
+    if (colour === "rank") {
+      darkness = Math.max(0, 1 - Math.log(value) / Math.log(lowest + 1));
+      cell.textContent = value < Infinity ? value : `>${lowest}`;
+    } else {
+      darkness = Math.max(0, value / most);
+      cell.textContent = visible(named(at, 0));
+    }
+    cell.style.cssText = `background: hsl(210 70% ${98 - 70 * darkness}%); color: ${darkness > 0.6 ? "white" : "inherit"}`;
   });
   describe(chosen);
 }
 
 function describe(cell) {
   cells[chosen].classList.remove("chosen");
-  cells[(chosen = cell)].classList.add("chosen");
-  const stage = stages[Math.floor(cell / tokens.length)], token = tokens[cell % tokens.length];
+  chosen = cell;
+  cells[chosen].classList.add("chosen");
+  const stage = stages[Math.floor(cell / tokens.length)];
+  const token = tokens[cell % tokens.length];
   $("place").textContent = `Stage ${stage}, position ${token.position}: ${JSON.stringify(token.text)}`;
   $("top").replaceChildren();
   reading().strengths[cell].forEach((strength, place) => {
@@ -62,7 +73,8 @@ function describe(cell) {
 }
 
 function chooseLens() {
-  const before = $("colour").value, options = [...reading().measures.keys(), "rank"];
+  const before = $("colour").value;
+  const options = [...reading().measures.keys(), "rank"];
   $("colour").replaceChildren(...options.map((name) => new Option(LABELS[name] ?? name, name)));
   $("colour").value = options.includes(before) ? before : options[0];
   paint();

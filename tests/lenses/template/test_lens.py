@@ -12,7 +12,7 @@ from actcache import ActcacheError
 from actcache.lenses import evaluate, fit_template, load
 from actcache.lenses.held_out import held_out
 from actcache.lenses.template import diagnostic
-from actcache.lenses.template.labels import label_rows
+from actcache.lenses.template.next_words import next_words
 from tests.cli.test_commands import run, run_without
 from tests.conftest import sentences
 from tests.lenses.template.test_moments import close, naive_templates
@@ -98,14 +98,14 @@ def test_ceiling_phrases_change_nothing_and_are_scored_on_request(cache, loaded)
 
 def test_running_text_is_labelled_under_the_passage_rules(loaded):
     cache = loaded("llama").capture(["Go on the Café's roof, THE roof  tops,of x1 and roof's end. Last"], stages=[1])
-    labels = label_rows(cache)
+    labels = next_words(cache)
     found = [
         (cache.tokenizer.decode([cache.tokens["token_id"][at].as_py()]), labels.words[word])
         for at, word in enumerate(labels.of_row)
         if word >= 0
     ]
     assert found == [("e", "café's"), ("s", "roof"), ("1", "and"), ("d", "roof's"), ("s", "end")]
-    assert label_rows(cache.take(slice(22, None))).words == ["and", "end", "roof's"]
+    assert next_words(cache.take(slice(22, None))).words == ["and", "end", "roof's"]
 
 
 def test_a_lens_from_running_text_needs_no_model_library(text_cache, tmp_path):

@@ -8,9 +8,8 @@ import torch
 from torch.nn import functional
 
 from actcache.lenses.tuned import vocabulary as tiling
-from actcache.lenses.tuned.divergence import Teacher, divergence
+from actcache.lenses.tuned.divergence import Teacher, divergence, kl_and_gradient
 from actcache.lenses.tuned.geometry import Geometry
-from actcache.lenses.tuned.training import through_norm
 from actcache.lenses.tuned.vocabulary import Vocabulary
 from actcache.store.readout import Readout
 
@@ -48,7 +47,7 @@ def test_loss_and_gradient_equal_autograd(centred, softcap, dtype, tolerance):
     readout = random_readout(centred, softcap)
     vocabulary = replace(Vocabulary.of(readout, CPU), dtype=dtype)
     y, final = 3 * torch.randn(3, 50, 12) + 1, torch.randn(50, 12)
-    kl, gradient = through_norm(readout, y, Teacher.of(readout.standardise(final), vocabulary), vocabulary)
+    kl, gradient = kl_and_gradient(readout, y, Teacher.of(readout.standardise(final), vocabulary), vocabulary)
     exact = y.double().requires_grad_()
     expected = plain_kl(readout, exact, final.double())
     expected.sum().backward()
@@ -59,7 +58,7 @@ def test_loss_and_gradient_equal_autograd(centred, softcap, dtype, tolerance):
 @pytest.mark.parametrize("softcap", [0.0, 50.0])
 def test_the_likeliest_token_and_the_entropy(softcap):
     readout, h = random_readout(softcap=softcap), torch.randn(2, 50, 12)
-    found = Vocabulary.of(readout, CPU).softmax(readout.standardise(h), report=True)
+    found = Vocabulary.of(readout, CPU).softmax(readout.standardise(h), statistics=True)
     assert torch.equal(found.top, readout(h).argmax(-1))
     assert torch.allclose(found.entropy, torch.distributions.Categorical(logits=readout(h)).entropy(), atol=1e-5)
 

@@ -41,7 +41,7 @@ def test_a_tiny_or_repetitive_cache_never_gives_a_worse_lens(records, loaded, tm
 
 
 def test_steps_that_only_do_harm_stop_early_and_are_undone(text_cache, monkeypatch):
-    monkeypatch.setattr(fast, "STRIDE", 1e3)
+    monkeypatch.setattr(fast, "STEP_SIZE", 1e3)
     (summary,) = fit_tuned(text_cache(), stages=[3], steps=200).fit["stages"]
     assert (summary["best_step"], summary["steps"]) == (0, 75)
     assert summary["tuned_val_kl"] < summary["logit_lens_val_kl"]

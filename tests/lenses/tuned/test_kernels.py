@@ -10,11 +10,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from actcache.lenses import evaluate, fit_tuned
-from actcache.lenses.tuned import passes, precision
-from actcache.lenses.tuned.divergence import Teacher
-from actcache.lenses.tuned.lens import Translator
+from actcache.lenses.tuned import elementwise, precision
+from actcache.lenses.tuned.divergence import Teacher, kl_and_gradient
 from actcache.lenses.tuned.sgd import backward
-from actcache.lenses.tuned.training import through_norm
+from actcache.lenses.tuned.translators import Translator
 from actcache.lenses.tuned.vocabulary import Vocabulary
 from benchmarks import gpu
 from tests.lenses.tuned.test_divergence import CPU, random_readout
@@ -31,7 +30,7 @@ def compare_with_torch(device):
         for dtype, tolerance in [(torch.float32, 2e-5), (torch.float16, 2e-3)]:
             plain = replace(Vocabulary.of(readout, device), tile_shape=(8, 75), log_counts=counts, dtype=dtype)
             expected, found = (
-                through_norm(readout, y, Teacher.of(readout.standardise(final), vocabulary), vocabulary)
+                kl_and_gradient(readout, y, Teacher.of(readout.standardise(final), vocabulary), vocabulary)
                 for vocabulary in (plain, replace(plain, fused=True))
             )
             assert all((a - b).norm() < tolerance * b.norm() for a, b in zip(found, expected, strict=True))
@@ -68,9 +67,9 @@ def test_the_kernels_compile(capability, narrow, tmp_path, monkeypatch):
 @pytest.mark.parametrize("fault", [lambda weights, shrink: (weights, shrink * 0 + 1), lambda *_: 1 / 0])
 def test_the_first_use_check_catches_a_wrong_or_failing_kernel(fault, monkeypatch, capsys):
     class Broken:
-        absorb = staticmethod(lambda *arguments: fault(*passes.absorb(*arguments)))
+        absorb = staticmethod(lambda *arguments: fault(*elementwise.absorb(*arguments)))
 
-    monkeypatch.setattr(Vocabulary, "passes", property(lambda self: Broken if self.fused else passes))
+    monkeypatch.setattr(Vocabulary, "elementwise", property(lambda self: Broken if self.fused else elementwise))
     assert not precision.agrees.__wrapped__(CPU, torch.bfloat16, True, 0.0)
     assert "the Triton kernels" in capsys.readouterr().err
     assert precision.agrees.__wrapped__(CPU, torch.bfloat16, False, 0.0)
