@@ -84,10 +84,14 @@ def _write_inputs(size):
 
 
 def _calls(size):
-    cache, text, model = actcache.open("parts"), actcache.open("cache"), actcache.load_model(SMOLLM)
-    lens, template, head = actcache.lenses.load("lens"), actcache.lenses.load("template"), actcache.heads.load("head")
-    h, texts = text.states(20)[: 100 * size], passages(size, lambda _: 40)
-    ids = model.checkpoint.encoder.processor(texts, padding=True, return_tensors="pt")
+    cache = actcache.open("parts")
+    model = actcache.load_model(SMOLLM)
+    lens = actcache.lenses.load("lens")
+    template = actcache.lenses.load("template")
+    head = actcache.heads.load("head")
+    h = actcache.open("cache").states(20)[: 100 * size]
+    texts = passages(size, lambda _: 40)
+    ids = model.tokenizer(texts, padding=True, return_tensors="pt")
     requests = [({"image": path}, dict(enumerate(QUESTIONS))) for path in Path("test/images").iterdir()][:size]
 
     unembedding = lens.readout.weight.float()

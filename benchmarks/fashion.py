@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from einops import rearrange
 from PIL import Image
 
 import actcache
@@ -22,16 +23,21 @@ CHOICE = {"type": "choice", "instructions": "What is this?", "criteria": CLASSES
 SCORE = {"type": "score", "instructions": "How bright is it?", "criteria": ["dark", "grey", "bright"]}
 
 
+def read_idx(name, header_bytes):
+    return np.frombuffer(gzip.decompress((SOURCE / name).read_bytes()), np.uint8, offset=header_bytes)
+
+
 def write_split(folder, name, count, every):
     """The choice for each image, and all three questions for one in `every`. Brightness is the item's own."""
-    pixels, labels = (
-        np.frombuffer(gzip.decompress((SOURCE / f"{name}-{kind}-ubyte.gz").read_bytes()), np.uint8, offset=offset)
-        for kind, offset in (("images-idx3", 16), ("labels-idx1", 8))
-    )
-    rng, records = random.Random(name), []
+    pixels = read_idx(f"{name}-images-idx3-ubyte.gz", header_bytes=16)
+    images = rearrange(pixels, "(images height width) -> images height width", height=28, width=28)
+    labels = read_idx(f"{name}-labels-idx1-ubyte.gz", header_bytes=8)
+    rng = random.Random(name)
+    records = []
     (folder / "images").mkdir(parents=True, exist_ok=True)
-    for number, (image, label) in enumerate(zip(pixels.reshape(-1, 28, 28), labels[:count].tolist(), strict=False)):
-        Image.fromarray(image).save(folder / (path := f"images/{name}-{number}.png"))
+    for number, (image, label) in enumerate(zip(images[:count], labels[:count].tolist(), strict=True)):
+        path = f"images/{name}-{number}.png"
+        Image.fromarray(image).save(folder / path)
         named = label if rng.random() < 0.5 else rng.choice([other for other in range(10) if other != label])
         noul = {
             "type": "noul",
@@ -39,7 +45,9 @@ def write_split(folder, name, count, every):
             "criteria": {"false": "no", "true": "yes"},
         }
         level = int(np.digitize(image[image > 10].mean(), [135, 175]))
-        asked = [(CHOICE, label), (SCORE, level), (noul, int(named == label))][: 1 if number % every else 3]
+        asked = [(CHOICE, label)]
+        if number % every == 0:
+            asked += [(SCORE, level), (noul, int(named == label))]
         records += [{"image": path, "question": question, "label": answer} for question, answer in asked]
     (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     return [record for record in records if record["question"] == CHOICE]
@@ -61,10 +69,12 @@ def zero_shot(folder, records):
     ]
     cache = model.capture(asked, positions="last", stages=[model.identity.layers], prefill=" Answer:")
     for name, (_, answers) in wordings.items():
-        ids, view = [cache.tokenizer.encode(f" {answer}").ids[0] for answer in answers], cache.select(wording=name)
+        ids = [cache.tokenizer.encode(f" {answer}").ids[0] for answer in answers]
+        view = cache.select(wording=name)
         logits = cache.readout(view.states(cache.final_stage))[:, ids]
         labels = torch.tensor(view.examples["label"].to_pylist())
-        plain, centred = ((each.argmax(1) == labels).float().mean() for each in (logits, logits - logits.mean(0)))
+        plain = (logits.argmax(1) == labels).float().mean()
+        centred = ((logits - logits.mean(0)).argmax(1) == labels).float().mean()
         print(f"zero-shot by {name}, {len(labels)} images: {plain:.1%}; less each answer's mean logit, {centred:.1%}")
 
 

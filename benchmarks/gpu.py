@@ -55,7 +55,8 @@ def one_step(shape, device, tokens=1024):
                 plain_step(readout, layer, part, target)
 
     teacher = Teacher.of(readout.standardise(final), vocabulary)
-    a, b = h.to(vocabulary.dtype), vocabulary.weight[:8192].to(vocabulary.dtype)
+    a = h.to(vocabulary.dtype)
+    b = vocabulary.weight[:8192].to(vocabulary.dtype)
     step, plain, gemm = race(5, lambda: ours(slice(None), teacher), autograd, lambda: [a @ b.T for _ in range(20)])
     peak_rate = 20 * 2 * a.numel() * len(b) / gemm
     rate = 2 * h.numel() * ((4 if shape.softcap else 2) * shape.vocabulary + 2 * shape.width) / step
@@ -70,7 +71,8 @@ def whole_fit(shape, device, tokens=32_768):
 
     with tempfile.TemporaryDirectory() as folder:
         readout = random_readout(shape.vocabulary, shape.width, shape.softcap)
-        cache, lenses = write_cache(folder, readout, shape.layers, tokens, states), []
+        cache = write_cache(folder, readout, shape.layers, tokens, states)
+        lenses = []
         if device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()

@@ -1,6 +1,5 @@
 """The Laya head beside its published design, on SmolVLM-256M at 512 pixels. Both sides have the same weights."""
 
-import json
 import tempfile
 from pathlib import Path
 
@@ -34,10 +33,10 @@ class Published:
     """One whole row for each question and order, under the block mask, through stock encoder layers in float32."""
 
     def __init__(self, head, path):
-        self.head, self.encoder = head, head.sequences.encoder
-        self.module = transformers.AutoModel.from_pretrained(SMOLVLM, dtype=head.backbone.module.dtype).to(
-            head.backbone.device
-        )
+        self.head = head
+        self.encoder = head.sequences.encoder
+        self.module = transformers.AutoModel.from_pretrained(SMOLVLM, dtype=head.backbone.module.dtype)
+        self.module.to(head.backbone.device)
         self.visuals = self.encoder.process_images([ImageFile(str(path), digest(Path(path).read_bytes()))])
 
     def features(self, paths):
@@ -48,14 +47,15 @@ class Published:
             return self.module.get_image_features(pixels["pixel_values"].to(self.module.device)).pooler_output
 
     def logits(self, asked, features):
-        network, device = self.head.network, self.module.device
+        network = self.head.network
+        device = self.module.device
         rows = [self.head.sequences.lay_out(self.visuals, "", question).row(order) for question, order in asked]
-        ids = pad_sequence([torch.tensor(row.ids) for row in rows], True, 2).to(device)
-        at, ends, starts = (
-            torch.tensor(each, device=device)
-            for each in (range(ids.shape[1]), *zip(*(([len(row.ids)], [row.starts[0]]) for row in rows), strict=True))
-        )
-        sees = ((at[:, None] >= at) | ((at >= starts)[:, :, None] & (at >= starts)[:, None])) & (at < ends)[:, None]
+        ids = pad_sequence([torch.tensor(row.ids) for row in rows], batch_first=True, padding_value=2).to(device)
+        positions = torch.arange(ids.shape[1], device=device)
+        padding = positions >= torch.tensor([[len(row.ids)] for row in rows], device=device)
+        in_options = positions >= torch.tensor([[row.starts[0]] for row in rows], device=device)
+        causal = positions[:, None] >= positions
+        sees = (causal | (in_options[:, :, None] & in_options[:, None])) & ~padding[:, None]
         mask = torch.zeros_like(sees, dtype=self.module.dtype).masked_fill(~sees, torch.finfo(self.module.dtype).min)
         embedded = self.module.inputs_merger(ids, self.module.get_input_embeddings()(ids), torch.cat(features))
         h = self.module.text_model(
@@ -63,7 +63,7 @@ class Published:
         ).last_hidden_state
         h = h.float() + network.type_emb.weight[[TYPES.index(question.type) for question, _ in asked]][:, None]
         for layer in network.layers:
-            h = layer(h, src_key_padding_mask=at >= ends)
+            h = layer(h, src_key_padding_mask=padding)
         return [network.scorer(states[row.markers])[:, 0] for states, row in zip(h, rows, strict=True)]
 
 
@@ -83,8 +83,13 @@ def laya(scenes=40):
 
 
 def _predict(head, peer, path):
-    variants = [json.loads(json.dumps(each).replace("?", f" at spot {n}?")) for n in range(5) for each in QUESTIONS]
-    questions, found = dict(enumerate(variants)), {}
+    variants = [
+        each | {"instructions": each["instructions"].replace("?", f" at spot {spot}?")}
+        for spot in range(5)
+        for each in QUESTIONS
+    ]
+    questions = dict(enumerate(variants))
+    found = {}
     for orders in (1, 4):
         asked = [
             (each, order) for each in map(Question.parse, variants) for order in option_orders(len(each.names), orders)
@@ -112,8 +117,10 @@ def _train(head, paths):
 
     The three questions about an image share one run of the tower, which flatters the published loop.
     """
-    peer, tenth = Published(head, paths[0]), len(paths) // 10
-    trained = [*peer.module.requires_grad_(False).text_model.layers[-4:].parameters(), *head.network.parameters()]
+    peer = Published(head, paths[0])
+    tenth = len(paths) // 10
+    peer.module.requires_grad_(False)
+    trained = [*peer.module.text_model.layers[-4:].parameters(), *head.network.parameters()]
     optimiser = torch.optim.AdamW([parameter.requires_grad_() for parameter in trained], 1e-5)
     asked = [(each, range(len(each.names))) for each in map(Question.parse, QUESTIONS)]
 
@@ -123,7 +130,8 @@ def _train(head, paths):
     drawn = paths[2 * tenth :] * EPOCHS
     head.network.train()
     for start in range(0, len(drawn), 4):
-        torch.stack([-row.log_softmax(0)[1] for row in answer(drawn[start : start + 4])]).mean().backward()
+        losses = [-logits.log_softmax(0)[1] for logits in answer(drawn[start : start + 4])]
+        torch.stack(losses).mean().backward()
         optimiser.step()
         optimiser.zero_grad()
     head.network.eval()

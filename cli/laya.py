@@ -8,7 +8,19 @@ import click
 import actcache
 from actcache.cli import options
 from actcache.cli.tables import print_table
-from actcache.heads.settings import ATTENTIONS, MODES, OBJECTIVES, HeadSettings, TrainSettings
+from actcache.heads.settings import ATTENTIONS, MODES, N_PERMUTATIONS, OBJECTIVES, HeadSettings, TrainSettings
+
+# The rows of `calibrate`'s table, and the columns of `eval`'s with their formats, by their keys in the reports.
+VERSION_NAMES = {"raw": "none", "checkpoint": "as they were", "calibrated_oof": "new, out of fold"}
+METRIC_COLUMNS = {
+    "accuracy": ("accuracy", ".1%"),
+    "nll": ("NLL", ".3f"),
+    "ece": ("ECE", ".3f"),
+    "level_error": ("level error", ".2f"),
+    "flip_rate": ("flips", ".1%"),
+    "shuffled_image_accuracy": ("wrong image", ".1%"),
+    "chance": ("chance", ".1%"),
+}
 
 
 def asking(command: Any) -> Any:
@@ -16,7 +28,9 @@ def asking(command: Any) -> Any:
     decorators = [
         click.argument("head"),
         click.argument("data"),
-        click.option("--n-permutations", type=int, default=1, help="Average the logits of this many option orders."),
+        click.option(
+            "--n-permutations", type=int, default=N_PERMUTATIONS, help="Average the logits of this many option orders."
+        ),
         click.option("--backbone", metavar="MODEL", help="Where the base model is, if it has moved."),
         options.dtype,
         options.device,
@@ -84,13 +98,12 @@ def calibrate(head: str, data: str, **settings: Any) -> None:
     """
     report = actcache.heads.calibrate(head, data, **settings)
     click.echo(f"{_count(report)}. The new temperatures are {_temperatures(report['temperatures'])}.")
-    layout, evidence = "{mean:.3f} ({ci_low:.3f} to {ci_high:.3f})", report["evidence"]
-    names = {"raw": "none", "checkpoint": "as they were", "calibrated_oof": "new, out of fold"}
-    rows = [
-        [name, *(layout.format(**evidence[key][metric]) for metric in ("ece", "nll"))] for key, name in names.items()
-    ]
+    evidence = report["evidence"]
+    rows = []
+    for key, name in VERSION_NAMES.items():
+        rows.append([name, _interval(evidence[key]["ece"]), _interval(evidence[key]["nll"])])
     print_table(["temperatures", "ECE", "NLL"], rows)
-    click.echo(f"ECE improves by {layout.format(**evidence['ece_improvement'])}")
+    click.echo(f"ECE improves by {_interval(evidence['ece_improvement'])}")
 
 
 @laya.command("eval")
@@ -104,20 +117,14 @@ def evaluate(head: str, data: str, out: str, **settings: Any) -> None:
     """
     result = actcache.heads.evaluate(head, data, out, **settings)
     click.echo(f"{_count(result)}; {result['truncated']:,} were truncated.")
-    columns = {
-        "accuracy": ("accuracy", ".1%"),
-        "nll": ("NLL", ".3f"),
-        "ece": ("ECE", ".3f"),
-        "level_error": ("level error", ".2f"),
-        "flip_rate": ("flips", ".1%"),
-        "shuffled_image_accuracy": ("wrong image", ".1%"),
-        "chance": ("chance", ".1%"),
-    }
-    rows = [
-        [name, *("" if row[key] is None else format(row[key], style) for key, (_, style) in columns.items())]
-        for name, row in (result["types"] | {"all": result}).items()
-    ]
-    print_table(["type", *(title for title, _ in columns.values())], rows, numeric=True)
+    rows = []
+    for name, metrics in (result["types"] | {"all": result}).items():
+        cells = [
+            "" if metrics[key] is None else format(metrics[key], spec) for key, (_, spec) in METRIC_COLUMNS.items()
+        ]
+        rows.append([name, *cells])
+    titles = [title for title, _ in METRIC_COLUMNS.values()]
+    print_table(["type", *titles], rows, numeric=True)
     click.echo(f"Wrote {out}/metrics.json and {out}/reliability.png")
 
 
@@ -129,9 +136,8 @@ def predict(head: str, data: str, n_permutations: int, strict: bool, **loading: 
 
     Example: actcache laya predict runs/head questions.jsonl > answers.jsonl
     """
-    for result in actcache.heads.predict_file(
-        actcache.heads.load(head, **loading), data, n_permutations, strict=strict
-    ):
+    loaded = actcache.heads.load(head, **loading)
+    for result in actcache.heads.predict_file(loaded, data, n_permutations, strict=strict):
         click.echo(json.dumps(result))
 
 
@@ -139,6 +145,12 @@ def _temperatures(temperatures: dict[str, float]) -> str:
     return ", ".join(f"{kind} {value:.2f}" for kind, value in temperatures.items())
 
 
+def _interval(interval: dict[str, float]) -> str:
+    return "{mean:.3f} ({ci_low:.3f} to {ci_high:.3f})".format(**interval)
+
+
 def _count(report: dict[str, Any]) -> str:
-    left_out = report["questions_left_out"]
-    return f"{report['questions']:,} questions" + f", leaving out {left_out:,} that the head has seen" * bool(left_out)
+    count = f"{report['questions']:,} questions"
+    if left_out := report["questions_left_out"]:
+        return f"{count}, leaving out {left_out:,} that the head has seen"
+    return count

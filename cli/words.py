@@ -8,7 +8,7 @@ import click
 import actcache
 from actcache.cli import options
 from actcache.cli.tables import print_table
-from actcache.data.words.settings import CONTEXT_WORDS, PER_WORD, TOP_WORDS, GenerateSettings
+from actcache.data.words.settings import CONTEXT_WORDS, PER_WORD, SEED, TOP_WORDS, GenerateSettings
 
 if TYPE_CHECKING:
     from actcache.data.words.passages import Written
@@ -37,8 +37,11 @@ def vocab(out: str, **settings: Any) -> None:
     Example: actcache words vocab -o runs/words --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct
     """
     rows = actcache.words.make_vocabulary(out, **settings)
-    several = f", {sum(row['tokens'] > 1 for row in rows):,} of several tokens" if "tokens" in rows[0] else ""
-    click.echo(f"Wrote {out}: {len(rows):,} words{several}")
+    message = f"Wrote {out}: {len(rows):,} words"
+    if "tokens" in rows[0]:
+        several = sum(row["tokens"] > 1 for row in rows)
+        message += f", {several:,} of several tokens"
+    click.echo(message)
 
 
 @words.command()
@@ -47,7 +50,7 @@ def vocab(out: str, **settings: Any) -> None:
 @options.output("the passages, as JSONL", "FILE")
 @per_word
 @click.option("--context", type=int, default=CONTEXT_WORDS, help="The most words in a passage.")
-@click.option("--seed", type=int, default=0)
+@click.option("--seed", type=int, default=SEED)
 @options.overwrite
 def mine(out: str, **settings: Any) -> None:
     """Find passages for WORDS in CORPUS: text files, or records with `text`.
@@ -113,6 +116,5 @@ def coverage(vocabulary: str, topics: str, as_json: bool) -> None:
 def _report(written: "Written", out: str) -> None:
     click.echo(f"Wrote {out}: {written.passages:,} passages for {written.words:,} words")
     if written.short:
-        click.echo(
-            f"Left out {len(written.short):,} words with too few, such as {', '.join(map(repr, written.short[:5]))}"
-        )
+        examples = ", ".join(map(repr, written.short[:5]))
+        click.echo(f"Left out {len(written.short):,} words with too few, such as {examples}")

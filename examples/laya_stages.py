@@ -21,7 +21,8 @@ def main(location, data, out="laya_stages.png", count=16):
     def ask(edit=None):
         return [result["answers"]["q"] for result in head.predict_batch(requests, edit=edit)]
 
-    clean, losses = ask(), []
+    clean = ask()
+    losses = []
     for layer in head.backbone.layers:
         edited = ask(lambda layer=layer: layer.skip(layer.input))  # This runs within the head's own trace.
         pairs = zip(clean, edited, strict=True)

@@ -2,7 +2,6 @@
 
 import io
 import random
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +29,8 @@ COLOURS = {
 }
 SHAPES = ("circle", "square", "triangle", "cross")
 NUMBERS = ("one", "two", "three", "four")
+FAMILIES = ("colour", "shape", "count", "position")
+# Each corner's centre, in quarters of the image's edge.
 CORNERS = {"top left": (1, 1), "top right": (3, 1), "bottom left": (1, 3), "bottom right": (3, 3)}
 
 
@@ -37,21 +38,6 @@ class Thing(NamedTuple):
     colour: str
     shape: str
     corner: str
-
-
-class Question(NamedTuple):
-    text: str
-    answer: str
-    candidates: list[str]
-
-
-# No two things in a scene share a colour, a shape or a corner, so each question has one answer.
-FAMILIES: dict[str, Callable[[Thing, int], Question]] = {
-    "colour": lambda it, _: Question(f"What color is the {it.shape}?", it.colour, list(COLOURS)),
-    "shape": lambda it, _: Question(f"What shape is the {it.colour} object?", it.shape, list(SHAPES)),
-    "count": lambda _, n: Question("How many shapes are there?", NUMBERS[n - 1], list(NUMBERS)),
-    "position": lambda it, _: Question(f"Where is the {it.colour} {it.shape}?", it.corner, list(CORNERS)),
-}
 
 
 @checks_options
@@ -81,23 +67,38 @@ def _make_scene(folder: Folder, seed: int, number: int) -> dict[str, object]:
     """Draw one scene into the folder, and return its item."""
     name = f"shapes-{seed}-{number:05}"
     rng = random.Random(name)
-    family = list(FAMILIES)[number % len(FAMILIES)]
+    family = FAMILIES[number % len(FAMILIES)]
     count = rng.randint(1 if family == "count" else 2, len(CORNERS))
-    traits = (rng.sample(list(pool), count) for pool in (COLOURS, SHAPES, CORNERS))
-    things = [Thing(*thing) for thing in zip(*traits, strict=True)]
-    question = FAMILIES[family](things[0], count)
-    wrong = rng.sample([option for option in question.candidates if option != question.answer], 3)
+    # No two things share a colour, a shape or a corner, so each question has one answer.
+    colours = rng.sample(list(COLOURS), count)
+    shapes = rng.sample(SHAPES, count)
+    corners = rng.sample(list(CORNERS), count)
+    things = list(map(Thing, colours, shapes, corners))
+    question, answer, candidates = _ask(family, things)
+    wrong = rng.sample([option for option in candidates if option != answer], 3)
     _save(_draw(things, rng), folder, f"images/{name}.png")
     return {
         "item_id": f"{name}-{family}",
         "scene_id": name,
         "image": f"images/{name}.png",
         "question_family": family,
-        "question": question.text,
-        "options": rng.sample([question.answer, *wrong], 4),
-        "answer": question.answer,
+        "question": question,
+        "options": rng.sample([answer, *wrong], 4),
+        "answer": answer,
         "objects": [" ".join(thing) for thing in things],
     }
+
+
+def _ask(family: str, things: list[Thing]) -> tuple[str, str, list[str]]:
+    """A question, about the first thing if about any, with its answer and all the answers that it could have."""
+    colour, shape, corner = things[0]
+    by_family = {
+        "colour": (f"What color is the {shape}?", colour, list(COLOURS)),
+        "shape": (f"What shape is the {colour} object?", shape, list(SHAPES)),
+        "count": ("How many shapes are there?", NUMBERS[len(things) - 1], list(NUMBERS)),
+        "position": (f"Where is the {colour} {shape}?", corner, list(CORNERS)),
+    }
+    return by_family[family]
 
 
 def _save(image: Image.Image, folder: Folder, name: str) -> None:
@@ -113,18 +114,23 @@ def _save(image: Image.Image, folder: Folder, name: str) -> None:
 
 
 def _draw(things: list[Thing], rng: random.Random) -> Image.Image:
+    """It is drawn large and then reduced, which smooths the edges."""
     quarter = EDGE * OVERSAMPLING / 4
     image = Image.new("RGB", (EDGE * OVERSAMPLING,) * 2, "white")
     pen = ImageDraw.Draw(image)
     for thing in things:
-        x, y = (quarter * (at + rng.uniform(-0.2, 0.2)) for at in CORNERS[thing.corner])
-        r = quarter * rng.uniform(0.5, 0.72)
+        column, row = CORNERS[thing.corner]
+        x = quarter * (column + rng.uniform(-0.2, 0.2))
+        y = quarter * (row + rng.uniform(-0.2, 0.2))
+        radius = quarter * rng.uniform(0.5, 0.72)
         fill = COLOURS[thing.colour]
         if thing.shape == "circle":
-            pen.circle((x, y), r, fill)
+            pen.circle((x, y), radius, fill)
         elif thing.shape == "cross":
-            pen.rectangle((x - r, y - r / 3, x + r, y + r / 3), fill)
-            pen.rectangle((x - r / 3, y - r, x + r / 3, y + r), fill)
+            half_bar = radius / 3
+            pen.rectangle((x - radius, y - half_bar, x + radius, y + half_bar), fill)
+            pen.rectangle((x - half_bar, y - radius, x + half_bar, y + radius), fill)
         else:
-            pen.regular_polygon((x, y, 1.1 * r), 4 if thing.shape == "square" else 3, fill=fill)
+            sides = 4 if thing.shape == "square" else 3
+            pen.regular_polygon((x, y, 1.1 * radius), sides, fill=fill)
     return image.reduce(OVERSAMPLING)

@@ -49,6 +49,15 @@ def test_mined_passages_keep_the_rules(tmp_path):
         words.mine(corpus, ["rare"], tmp_path / "none.jsonl")
 
 
+def test_a_mined_passage_names_its_document(tmp_path):
+    corpus = [
+        f"book{number} " + " ".join(f"{n} a b c d e f g book{number} cat" for n in range(9)) for number in range(3)
+    ]
+    words.mine(corpus, ["cat"], tmp_path / "out.jsonl", per_word=20, context=9)
+    pairs = {(row["t"].split()[-1], row["document"]) for row in lines(tmp_path / "out.jsonl")}
+    assert len(pairs) == len({book for book, _ in pairs}) == len({document for _, document in pairs}) == 3
+
+
 def test_check_names_each_fault(tmp_path):
     rows = [
         ("cat", "cat", "The CAT's toy"),
@@ -163,6 +172,13 @@ def test_each_kind_of_reply_is_read_for_what_it_is(script, requests, server, tmp
     server.script = list(script)
     assert words.generate(["cat"], tmp_path / "a.jsonl", max_requests=9, **server.options) == (1, 4, [])
     assert len(server.keys) == requests
+
+
+def test_a_users_file_is_never_taken_for_the_journal(server, tmp_path):
+    (tmp_path / "a.jsonl.journal").write_text("Dear diary")
+    with pytest.raises(ActcacheError, match="never replaced"):
+        words.generate(["cat"], tmp_path / "a.jsonl", max_requests=9, overwrite=True, **server.options)
+    assert ((tmp_path / "a.jsonl.journal").read_text(), server.keys) == ("Dear diary", [])
 
 
 def test_a_word_that_the_filter_declines_stops_nothing_and_is_not_asked_again(server, tmp_path):

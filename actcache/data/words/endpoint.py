@@ -12,10 +12,12 @@ from actcache.runtime.errors import ActcacheError, first_line, require_package
 
 FIRST_PAUSE = 1.0
 LONGEST_PAUSE = 60.0
+# HTTP statuses below 500 that may pass: a timeout, a conflict and a rate limit.
 TRANSIENT = (408, 409, 429)
 FILTERED = re.compile(r"content[_ ](?:filter|policy|management)|moderation|ResponsibleAIPolicyViolation", re.IGNORECASE)
 JSON_STRING = r'"(?:[^"\\]|\\.)*"'
-NEXT_ITEM = re.compile(rf"\s*({JSON_STRING}|[-\w.]+)\s*(?:,|(?=\])|$)", re.DOTALL)
+# One whole element of a JSON list, and the comma after it.
+NEXT_ELEMENT = re.compile(rf"\s*({JSON_STRING}|[-\w.]+)\s*(?:,|(?=\])|$)", re.DOTALL)
 
 
 class TryAgain(Exception):
@@ -42,15 +44,16 @@ class Endpoint:
         messages = [{"role": "user", "content": prompt}]
         try:
             reply = self._client.chat.completions.create(model=self.settings.model, messages=messages)
-            if not (failure := getattr(reply, "error", None)):
+            failure = getattr(reply, "error", None)
+            if not failure:
                 return self._texts(reply.choices[0])
             # A gateway has answered 200 before the model failed.
             code = str(failure.get("code")) if isinstance(failure, dict) else ""
-            self._judge(int(code) if code.isdigit() else 500, str(failure))
+            self._raise_if_lasting(int(code) if code.isdigit() else 500, str(failure))
         except (ValueError, TypeError, AttributeError, IndexError):
             self.trouble = "its answer is not a chat completion"
         except self._openai.APIError as error:
-            self._judge(getattr(error, "status_code", 500), f"{error} {error.code or ''}".strip())
+            self._raise_if_lasting(getattr(error, "status_code", 500), f"{error} {error.code or ''}".strip())
             with suppress(AttributeError, KeyError, ValueError):
                 pause = max(float(error.response.headers["retry-after"]), 0)
         time.sleep(min(pause, LONGEST_PAUSE))
@@ -64,9 +67,10 @@ class Endpoint:
             self.trouble = "replies were cut for length before their first passage; raise the server's limit"
         return texts
 
-    def _judge(self, status: int, message: str) -> None:
-        """Raise, unless the failure may pass."""
-        self.trouble = first_line(Exception(message.replace(self._key, "***") if self._key else message))
+    def _raise_if_lasting(self, status: int, message: str) -> None:
+        """Note a failure, and raise unless the same request may succeed later."""
+        without_key = message.replace(self._key, "***") if self._key else message
+        self.trouble = first_line(Exception(without_key))
         if FILTERED.search(message):
             raise Declined
         if status < 500 and status not in TRANSIENT:
@@ -79,13 +83,17 @@ def listed_texts(reply: str) -> list[str]:
 
     Models think aloud before it, put prose and code fences around it, and are cut off in the middle of it.
     """
-    answer = reply.rpartition("</think>")[2].partition("<think>")[0]
+    _, _, after_thoughts = reply.rpartition("</think>")
+    answer, _, _ = after_thoughts.partition("<think>")  # A thought that was cut off has no closing tag.
     opening = re.search(r'"passages"\s*:\s*\[', answer) or re.search(r'\[(?=\s*")', answer)
-    position = opening.end() if opening else len(answer)
+    if opening is None:
+        return []
+    position = opening.end()
     texts = []
-    while item := NEXT_ITEM.match(answer, position):
-        position = item.end()
+    while element := NEXT_ELEMENT.match(answer, position):
+        position = element.end()
         with suppress(ValueError):
-            if isinstance(text := json.loads(item[1], strict=False), str):
-                texts.append(" ".join(text.split()))
+            value = json.loads(element[1], strict=False)
+            if isinstance(value, str):
+                texts.append(" ".join(value.split()))
     return texts

@@ -20,7 +20,7 @@ from actcache.data.words.passages import Written, usable, write_passages
 from actcache.data.words.settings import GenerateSettings
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder, Location
-from actcache.runtime.options import checks_options
+from actcache.runtime.options import checks_options, settings_from
 from actcache.runtime.outputs import OutputFile, not_ours
 from actcache.runtime.progress import notify, progress
 from actcache.runtime.text.words import word_key
@@ -31,8 +31,12 @@ PROMPT = (
     'Reply with JSON alone: {{"passages": ["...", "..."]}}'
 )
 GENRES = ("novels", "newspapers", "textbooks", "letters", "forum posts", "interviews", "reviews", "reference works")
+# A word is given up after this many replies with no new passage.
 FRUITLESS_REPLIES = 3
+# The run stops after this many failures in a row, for each request in flight.
 FAILURES_IN_A_ROW = 8
+# How many more passages are asked for than are lacking, since some will break a rule.
+SPARE_PASSAGES = 2
 
 
 @checks_options
@@ -70,23 +74,17 @@ def generate(
         ...     "runs/words", "runs/passages.jsonl", base_url="http://localhost:8000/v1", model="m", max_requests=100
         ... )
     """
-    settings = GenerateSettings(
-        base_url=base_url,
-        model=model,
-        max_requests=max_requests,
-        per_word=per_word,
-        per_request=per_request,
-        concurrency=concurrency,
-        key_env=key_env,
-    )
+    settings = settings_from(GenerateSettings, locals())
     wanted = read_words(words)
     journal_path = Path(f"{Folder.at(out).path}.journal")
     output = OutputFile.claim(out, overwrite=overwrite or journal_path.exists(), inputs=word_files(words))
     journal = Journal(journal_path, model)
-    if not overwrite and output.folder.has(output.name) and (lost := read_words(out).keys() - wanted.keys()):
-        raise ActcacheError(
-            f"{out} has words that this list lacks, such as {min(lost)!r}; add them or pass --overwrite"
-        )
+    if output.folder.has(output.name) and not overwrite:
+        lost = read_words(out).keys() - wanted.keys()
+        if lost:
+            raise ActcacheError(
+                f"{out} has words that this list lacks, such as {min(lost)!r}; add them or pass --overwrite"
+            )
     endpoint = Endpoint(settings)
     _request_passages(list(wanted), endpoint, journal)
     written = write_passages(output, journal.passages, wanted, per_word)
@@ -96,7 +94,12 @@ def generate(
 
 
 class Journal:
-    """Every reply's passages, a line for each reply. A word that the endpoint declined has null."""
+    """Every reply, as a line `[word, {passage: spelling}, model]`. A word that the endpoint declined has null.
+
+    The newline comes before each line, so that one which a kill has torn does not spoil the next.
+    """
+
+    OPENING = b"\n["
 
     def __init__(self, path: Path, model: str) -> None:
         self.path = path
@@ -105,7 +108,8 @@ class Journal:
         self.declined: set[str] = set()
         self._lock = Lock()
         content = path.read_bytes() if path.exists() else b""
-        if not content.startswith(b"\n["[: len(content)]):
+        is_journal = self.OPENING.startswith(content[: len(self.OPENING)])  # Even its opening may be torn.
+        if not is_journal:
             raise not_ours(Folder.at(path))
         for line in content.splitlines():
             with suppress(ValueError):  # A kill may have torn a line.
@@ -138,20 +142,21 @@ def _request_passages(words: list[str], endpoint: Endpoint, journal: Journal) ->
     running: dict[Future[int], str] = {}
 
     def lacking(word: str) -> int:
-        given_up = word in journal.declined or fruitless[word] >= FRUITLESS_REPLIES
-        return 0 if given_up else max(settings.per_word - len(journal.passages[word]), 0)
+        """How many more passages to seek."""
+        if word in journal.declined or fruitless[word] >= FRUITLESS_REPLIES:
+            return 0
+        return max(settings.per_word - len(journal.passages[word]), 0)
 
     def ask(word: str) -> int:
         """Returns how many new passages came."""
-        count = min(settings.per_request, lacking(word) + 2)  # Some will break a rule.
+        count = min(settings.per_request, lacking(word) + SPARE_PASSAGES)
+        prompt = PROMPT.format(count=count, genre=random.choice(GENRES), word=json.dumps(word))
         try:
-            texts = endpoint.ask(
-                PROMPT.format(count=count, genre=random.choice(GENRES), word=json.dumps(word)), failures
-            )
+            texts = endpoint.ask(prompt, failures)
         except Declined:
             journal.add(word, None)
             return 0
-        found = dict(filter(None, (_cut(text, word) for text in texts)))
+        found = dict(cut for text in texts if (cut := _cut(text, word)))
         new = {text: spelling for text, spelling in found.items() if text not in journal.passages[word]}
         journal.add(word, new)
         return len(new)
@@ -166,7 +171,8 @@ def _request_passages(words: list[str], endpoint: Endpoint, journal: Journal) ->
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 word = running.pop(future)
                 try:
-                    fruitless[word] += future.result() == 0
+                    if future.result() == 0:
+                        fruitless[word] += 1
                     failures = 0
                 except TryAgain:
                     failures += 1
@@ -183,7 +189,13 @@ def _request_passages(words: list[str], endpoint: Endpoint, journal: Journal) ->
 
 
 def _cut(text: str, word: str) -> tuple[str, str] | None:
-    match = re.search(rf"(?<!\w){re.escape(word)}(?!['\u2019]?\w)", text.replace("\u2019", "'"), re.IGNORECASE)
-    if match and word_key(match[0]) == word and usable(before := text[: match.start()], word):
-        return before.rstrip().encode(errors="replace").decode(), match[0]
-    return None
+    """The text before the word first comes, and the word's spelling there, if that makes a passage."""
+    whole_word = rf"(?<!\w){re.escape(word)}(?!'?\w)"
+    match = re.search(whole_word, text.replace("\u2019", "'"), re.IGNORECASE)
+    if match is None or word_key(match[0]) != word:
+        return None
+    before = text[: match.start()]
+    if not usable(before, word):
+        return None
+    passage = before.rstrip().encode(errors="replace").decode()  # JSON can hold half a surrogate pair; UTF-8 cannot.
+    return passage, match[0]

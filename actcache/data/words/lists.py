@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,7 +46,7 @@ def read_words(words: Data) -> dict[str, bool]:
     found: dict[str, bool] = {}
     for record in source.records:
         with blaming(record.place):
-            found |= dict(_entries(record.read()))
+            found |= dict(_words_of(record.read()))
     if not found:
         raise ActcacheError(f"{source.name} has no words")
     return found
@@ -97,16 +96,17 @@ def make_vocabulary(
         raise ActcacheError(f"wordfreq has {len(common):,} English words, fewer than {top:,}")
     added = [] if extra is None else list(read_words(extra))
     phrases = [] if ceiling is None else list(read_words(ceiling))
-    if phrase := next((word for word in added if " " in word), None):
-        raise ActcacheError(f"the extra word {phrase!r} is a phrase, which would leak a topic; pass it as --ceiling")
+    for word in added:
+        if " " in word:
+            raise ActcacheError(f"the extra word {word!r} is a phrase, which would leak a topic; pass it as --ceiling")
     words = dict.fromkeys(common + added)
     rows = [{"w": word, "zipf": wordfreq.zipf_frequency(word, "en")} for word in words]
-    apart = [{"w": phrase, "ceiling": True} for phrase in phrases if phrase not in words]
+    ceiling_rows = [{"w": phrase, "ceiling": True} for phrase in phrases if phrase not in words]
     if tokenizer is not None:
-        spelling = _load_tokenizer(os.fspath(tokenizer))
-        for row in rows + apart:
-            row["tokens"] = len(encode_midtext(spelling, f" {row['w']}"))
-    ceiling_file.write(json_lines(apart))
+        loaded = _load_tokenizer(os.fspath(tokenizer))
+        for row in rows + ceiling_rows:
+            row["tokens"] = len(encode_midtext(loaded, f" {row['w']}"))
+    ceiling_file.write(json_lines(ceiling_rows))
     vocabulary_file.write(json_lines(rows))
     return rows
 
@@ -123,24 +123,31 @@ def coverage(vocabulary: Data, topics: Data) -> list[Coverage]:
         >>> actcache.words.coverage("runs/words", ["machine code", "blackmail"])
     """
     known = {word for word, ceiling in read_words(vocabulary).items() if not ceiling}
-    parts = {topic: [topic] if topic in known else re.findall(r"\w+(?:'\w+)*", topic) for topic in read_words(topics)}
-    lacking = {topic: [word for word in words if word not in known] for topic, words in parts.items()}
-    return [Coverage(topic, missing, bool(parts[topic]) and not missing) for topic, missing in lacking.items()]
+    results = []
+    for topic in read_words(topics):
+        words = [topic] if topic in known else re.findall(r"\w+(?:'\w+)*", topic)
+        missing = [word for word in words if word not in known]
+        results.append(Coverage(topic, missing, expressible=bool(words) and not missing))
+    return results
 
 
-def _entries(record: Any) -> Iterator[tuple[str, bool]]:
+def _words_of(record: Any) -> list[tuple[str, bool]]:
+    """A record's words, each with whether it is a ceiling phrase. A text has one on each line."""
     fields = lowered({"w": record} if isinstance(record, str) else record)
     text = next((fields[name] for name in (*COLUMNS, "text") if name in fields), None)
     lines = text.splitlines() if isinstance(text, str) else text
     if not isinstance(lines, list) or not all(isinstance(line, str) for line in lines):
         raise ActcacheError(f"it needs text under one of {', '.join(COLUMNS)}")
-    return ((word_key(line), str(fields.get("ceiling")).lower() == "true") for line in lines if line.strip())
+    is_ceiling = str(fields.get("ceiling")).lower() == "true"
+    return [(word_key(line), is_ceiling) for line in lines if line.strip()]
 
 
 def _load_tokenizer(name: str) -> Tokenizer:
     try:
-        file = Path(name, "tokenizer.json")
-        tokenizer = Tokenizer.from_file(str(file)) if Path(name).is_dir() else Tokenizer.from_pretrained(name)
+        if Path(name).is_dir():
+            tokenizer = Tokenizer.from_file(str(Path(name, "tokenizer.json")))
+        else:
+            tokenizer = Tokenizer.from_pretrained(name)
     except Exception as error:  # tokenizers raises nothing narrower.
         raise ActcacheError(f"cannot load the tokenizer of {name}: {first_line(error)}") from None
     tokenizer.no_padding()

@@ -10,7 +10,7 @@ from actcache.data.fields import lowered
 from actcache.data.sources import Data, Source, open_source
 from actcache.data.words.lists import read_words, word_files
 from actcache.data.words.passages import MIN_WORDS, Written, usable, write_passages
-from actcache.data.words.settings import CONTEXT_WORDS, PER_WORD
+from actcache.data.words.settings import CONTEXT_WORDS, PER_WORD, SEED
 from actcache.runtime.errors import ActcacheError, blaming, require_positive
 from actcache.runtime.folders import Location
 from actcache.runtime.options import checks_options
@@ -29,8 +29,9 @@ class Reservoir:
         self.rng = rng
         self.offered = 0
         self.spellings: dict[str, str] = {}
+        """By the passage's text, how the word is spelt after it."""
         self.documents: dict[str, str] = {}
-        """Both by the passage's text."""
+        """By the passage's text, its document's digest."""
 
     def offer(self, text: str, spelling: str, document: str) -> None:
         self.offered += 1
@@ -39,7 +40,8 @@ class Reservoir:
             if slot >= self.size:
                 return
             evicted = list(self.spellings)[slot]
-            del self.spellings[evicted], self.documents[evicted]
+            del self.spellings[evicted]
+            del self.documents[evicted]
         self.spellings[text] = spelling
         self.documents[text] = document
 
@@ -52,7 +54,7 @@ def mine(
     *,
     per_word: int = PER_WORD,
     context: int = CONTEXT_WORDS,
-    seed: int = 0,
+    seed: int = SEED,
     overwrite: bool = False,
 ) -> Written:
     """Write passages for each word that the corpus has enough of, and return their counts.
@@ -81,17 +83,10 @@ def mine(
     for word in wanted:
         by_opening[_opening(word)].append(word)
     for document in _documents(source):
-        pieces = document.split()
-        keys = word_key(document).split()
         origin = text_digest(document)
-        for index in range(MIN_WORDS, len(pieces)):
-            for word in by_opening.get(_opening(keys[index]), ()):
-                spelling = _spelling(word, " ".join(pieces[index : index + 1 + word.count(" ")]))
-                if not spelling:
-                    continue
-                text = " ".join(pieces[max(0, index - context) : index])
-                if text not in samples[word].spellings and usable(text + " ", word):
-                    samples[word].offer(text, spelling, origin)
+        for word, spelling, text in _occurrences(document, by_opening, context):
+            if text not in samples[word].spellings and usable(text + " ", word):
+                samples[word].offer(text, spelling, origin)
     passages = {word: sample.spellings for word, sample in samples.items()}
     origins = {(word, text): origin for word in wanted for text, origin in samples[word].documents.items()}
     written = write_passages(output, passages, wanted, per_word, origins)
@@ -103,7 +98,19 @@ def mine(
     return written
 
 
+def _occurrences(document: str, by_opening: dict[str, list[str]], context: int) -> Iterator[tuple[str, str, str]]:
+    """Wherever a wanted word or phrase comes: the word, its spelling there, and the `context` words before it."""
+    pieces = document.split()
+    keys = word_key(document).split()
+    for start in range(MIN_WORDS, len(pieces)):
+        for word in by_opening.get(_opening(keys[start]), ()):
+            stop = start + 1 + word.count(" ")
+            if spelling := _spelling(word, " ".join(pieces[start:stop])):
+                yield word, spelling, " ".join(pieces[max(0, start - context) : start])
+
+
 def _opening(key: str) -> str:
+    """A text's first word, without the punctuation after it. Wanted words are looked up by this."""
     return OPENING.match(key)[0]  # type: ignore[index]
 
 
@@ -118,7 +125,8 @@ def _documents(source: Source) -> Iterator[str]:
     with progress("mine", None, "documents") as advance:
         for record in source.records:
             with blaming(record.place):
-                if not isinstance(text := lowered(record.read()).get("text"), str):
+                text = lowered(record.read()).get("text")
+                if not isinstance(text, str):
                     raise ActcacheError("it has no `text`")
             yield text
             advance(1)

@@ -6,7 +6,7 @@ copying, not predicting. And every word has about as many passages as every othe
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from actcache.data.fields import lowered
 from actcache.data.sources import Data, open_source
@@ -70,7 +70,7 @@ def write_passages(
             rows.append(row)
     if rows:
         out.write(json_lines(rows))
-    return Written(len(kept), sum(map(len, kept.values())), short)
+    return Written(words=len(kept), passages=len(rows), short=short)
 
 
 @checks_options
@@ -86,7 +86,8 @@ def check(passages: Data) -> Audit:
     source = open_source(passages, ["t"])
     counts = Counter[str]()
     seen = set[int]()
-    faults: dict[str, list[Any]] = {}
+    fault_counts = Counter[str]()
+    first_places: dict[str, str] = {}
     for record in source.records:
         with blaming(record.place):
             word, spelling, text = _fields(record.read())
@@ -98,16 +99,20 @@ def check(passages: Data) -> Audit:
             "repeat an earlier passage": hash((word, text)) in seen,
         }
         seen.add(hash((word, text)))
-        for fault in filter(found.get, found):
-            faults.setdefault(fault, [0, record.place])[0] += 1
+        for fault, is_found in found.items():
+            if is_found:
+                fault_counts[fault] += 1
+                first_places.setdefault(fault, record.place)
     if not counts:
         raise ActcacheError(f"{source.name} is empty")
-    problems = [f"{count:,} passages {fault}; the first is {place}" for fault, (count, place) in faults.items()]
+    problems = [
+        f"{count:,} passages {fault}; the first is {first_places[fault]}" for fault, count in fault_counts.items()
+    ]
     most = max(counts.values())
     rarest, fewest = counts.most_common()[-1]
     if few := sum(count < BALANCE * most for count in counts.values()):
         problems.append(f"counts are unbalanced: {few:,} words are well short of {most:,}; {rarest!r} has {fewest:,}")
-    return Audit(len(counts), counts.total(), fewest, most, problems)
+    return Audit(words=len(counts), passages=counts.total(), fewest=fewest, most=most, problems=problems)
 
 
 def _fields(record: Any) -> tuple[str, str, str]:
@@ -115,8 +120,10 @@ def _fields(record: Any) -> tuple[str, str, str]:
     word = fields.get("w")
     spelling = fields.get("s") or word
     text = fields.get("t")
-    if not (
-        isinstance(word, str) and isinstance(spelling, str) and isinstance(text, str) and word.strip() and text.strip()
-    ):
+    if not (_is_text(word) and _is_text(text) and isinstance(spelling, str)):
         raise ActcacheError("a passage needs a word `w` and a text `t`")
     return word_key(word), spelling, text
+
+
+def _is_text(value: Any) -> TypeGuard[str]:
+    return isinstance(value, str) and bool(value.strip())

@@ -7,6 +7,7 @@ from actcache.runtime.errors import require_positive
 TOP_WORDS = 12_700
 PER_WORD = 100
 CONTEXT_WORDS = 32
+SEED = 0
 
 
 @dataclass(frozen=True)
@@ -22,4 +23,9 @@ class GenerateSettings:
     """The environment variable that holds the key. A local server may need none."""
 
     def __post_init__(self) -> None:
-        require_positive(**{name: value for name, value in vars(self).items() if isinstance(value, int)})
+        require_positive(
+            max_requests=self.max_requests,
+            per_word=self.per_word,
+            per_request=self.per_request,
+            concurrency=self.concurrency,
+        )
