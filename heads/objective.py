@@ -59,8 +59,9 @@ def _reward(
 ) -> Float[Tensor, "samples rows"]:
     log_probabilities = probabilities.clamp_min(1e-12).log().clamp_min(LOWEST_LOG)
     log_score = (targets * log_probabilities).sum(-1)
-    spherical_score = (targets * probabilities).sum(-1) / probabilities.norm(dim=-1).clamp_min(1e-9)
+    overlap = (targets * probabilities).sum(-1)
+    weighted_spherical_score = SPHERICAL_WEIGHT * overlap / probabilities.norm(dim=-1).clamp_min(1e-9)
     cumulative_gaps = (probabilities - targets).cumsum(-1)
     thresholds = present.sum(-1).clamp_min(2) - 1
     ranked_score = (cumulative_gaps.square() * present).sum(-1) / thresholds
-    return log_score + SPHERICAL_WEIGHT * spherical_score - ordinal * ranked_score
+    return log_score + weighted_spherical_score - ordinal * ranked_score
