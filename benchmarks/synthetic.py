@@ -24,10 +24,9 @@ BLOCK = 2048
 def random_readout(size, width, softcap=0.0):
     weight = (3 * torch.randn(size, width) / width**0.5).bfloat16()
     readout = Readout(weight, torch.zeros(size), torch.ones(width), torch.zeros(width), False, 1e-6, softcap, None)
-    h, tokens = torch.randn(2, width), torch.arange(8)
-    return replace(
-        readout, reference=Reference(h, tokens, replace(readout, weight=weight[:8], bias=readout.bias[:8])(h))
-    )
+    h = torch.randn(2, width)
+    first_tokens = replace(readout, weight=weight[:8], bias=readout.bias[:8])
+    return replace(readout, reference=Reference(h, torch.arange(8), first_tokens(h)))
 
 
 def write_cache(

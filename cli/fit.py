@@ -71,9 +71,15 @@ def template(cache: str | None, out: str, where: dict[str, list[str]], words: st
     from actcache.runtime.folders import Folder
     from actcache.runtime.outputs import MARKERS, owned_files, require_not_inputs
 
-    listed = None if words is None else actcache.words.read_words(words)
+    listed = None
     if words is not None:
-        require_not_inputs([Folder.at(out) / name for name in owned_files(Folder.at(out), MARKERS["lens"])], [words])
+        listed = actcache.words.read_words(words)
+        # The fit is given the words and not their file, which may be the words.jsonl of the lens that it replaces.
+        folder = Folder.at(out)
+        replaced = [folder / name for name in owned_files(folder, MARKERS["lens"])]
+        require_not_inputs(replaced, [words])
+    if where and not cache:
+        raise click.UsageError("--where chooses among a cache's examples, so it needs a CACHE")
     view = options.selected(cache, where) if cache else None
     lens = actcache.lenses.fit_template(view, out, words=listed, **settings)
     click.echo(f"Wrote {out}: {len(lens.words):,} words at stages {format_stages(lens.stages)}")

@@ -20,7 +20,13 @@ from actcache.cli import options
 @click.option("--colour", "--color", help="probability, entropy, kl, or a --word.  [default: the first --word]")
 @options.overwrite
 def show(
-    lens: str, cache: str, out: str | None, where: Any, colour: str | None, overwrite: bool, **chosen: Any
+    lens: str,
+    cache: str,
+    out: str | None,
+    where: dict[str, list[str]],
+    colour: str | None,
+    overwrite: bool,
+    **chosen: Any,
 ) -> None:
     """Show what LENS reads at each stage and position. LENS may be `logit`.
 

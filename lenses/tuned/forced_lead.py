@@ -18,11 +18,13 @@ from actcache.store.cache import Cache
 
 # How many of a prompt's last rows are searched for the start of its lead.
 TAIL_ROWS = 16
+# Only this many of a text's last characters are matched with tokens, since a tokenizer may rewrite earlier ones.
+MATCHED_CHARACTERS = 8
 
 
 class ForcedLead(NamedTuple):
     probability: float | None
-    """1 where nothing was added. None where the cache lacks the state before the lead."""
+    """1 where nothing was added. None where the state before the lead is not stored, or cannot be found."""
     instead: str | None = None
     """The model's likeliest token at the first place where that is not the lead's."""
 
@@ -79,7 +81,10 @@ def _stored_tail(whole: Cache, last_row: int) -> list[Token]:
 
 
 def _lead_length(tail: list[Token], text: object, prefill: str, tokenizer: Tokenizer) -> int:
-    """How many of the tail's tokens were added. `text` is the record's field of that name, if it has one."""
+    """How many of the tail's tokens were added; all of them, if the lead's start is not within it.
+
+    `text` is the record's field of that name, if it has one.
+    """
     role = tail[-1].role
     if role == "assistant":
         given = prefill
@@ -89,10 +94,11 @@ def _lead_length(tail: list[Token], text: object, prefill: str, tokenizer: Token
         return 0
     for length in range(len(tail)):
         kept = tail[: len(tail) - length]
-        if kept[-1].role != role or (given and _ends_with(kept, given, tokenizer)):
+        if kept[-1].role != role:
+            return len(tail) if given else length
+        if given and _ends_with(kept, given[-MATCHED_CHARACTERS:], tokenizer):
             return length
-    # A full tail that never meets the given text comes from a tokenizer that rewrites text, and not from a lead.
-    return 0 if len(tail) == TAIL_ROWS else len(tail)
+    return len(tail)
 
 
 def _ends_with(tokens: list[Token], text: str, tokenizer: Tokenizer) -> bool:
