@@ -1,6 +1,7 @@
 from . import data as data
 from . import heads as heads
 from . import lenses as lenses
+from . import patching as patching
 from .data import words as words
 from .extraction.extract import extract as extract
 from .extraction.extract import preview as preview

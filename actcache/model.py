@@ -9,7 +9,6 @@ from torch import Tensor
 
 from actcache.extraction.filling import fill
 from actcache.extraction.job import open_data, open_job
-from actcache.extraction.readout import proved_readout
 from actcache.extraction.settings import EXTRACT_HELP, ExtractSettings
 from actcache.runtime.errors import ActcacheError, require_choice
 from actcache.runtime.folders import Folder, Location
@@ -19,6 +18,7 @@ from actcache.runtime.ranks import Ranks
 from actcache.runtime.stages import StageSpec
 from actcache.store.cache import Cache
 from actcache.store.output import CacheOutput
+from actcache.store.proof import proved_readout
 from actcache.store.readout import Readout
 from actcache.tracing.backbone import Backbone
 from actcache.tracing.checkpoint import Checkpoint
@@ -72,7 +72,7 @@ class Model(Backbone):
 
     PUBLIC = (
         *("trace", "generate", "capture", "replies", "positions", "batch"),
-        *("stages", "attention", "mlp", "heads", "logits"),
+        *("stages", "attention", "mlp", "heads", "attention_weights", "logits"),
         *("readout", "tokenizer", "identity", "device", "envoy", "layers", "module"),
     )
     __dir__ = public_names
@@ -115,6 +115,11 @@ class Model(Backbone):
     def heads(self) -> Sites:
         """Within a trace, each layer's heads, before their output projection: [records, tokens, heads, head width]."""
         return self.sites("head")
+
+    @property
+    def attention_weights(self) -> Sites:
+        """Within a trace, each layer's [records, heads, query, key], to read. They come before that layer's heads."""
+        return self.sites("attention weights")
 
     @property
     def logits(self) -> Float[Tensor, "records tokens vocabulary"]:

@@ -16,6 +16,7 @@ from actcache.cli.evaluate import evaluate
 from actcache.cli.extract import extract
 from actcache.cli.fit import export, fit
 from actcache.cli.laya import laya
+from actcache.cli.patch import knockout, patch
 from actcache.cli.show import show
 from actcache.cli.words import words
 from actcache.runtime.errors import ActcacheError
@@ -24,7 +25,7 @@ from actcache.runtime.ranks import launched_rank
 from actcache.runtime.signals import Terminated, stopping_on_sigterm
 
 # Under torchrun, these divide their work. Any other command is left to rank 0.
-DIVIDED = (["extract"], ["fit"], ["laya", "train"])
+DIVIDED = (["extract"], ["fit"], ["patch"], ["knockout"], ["laya", "train"])
 
 
 class Program(click.Group):
@@ -55,7 +56,7 @@ class Program(click.Group):
 
 @click.group(
     cls=Program,
-    commands=[demo, data, words, extract, info, verify, copy, fit, evaluate, show, export, laya],
+    commands=[demo, data, words, extract, info, verify, copy, fit, evaluate, show, export, patch, knockout, laya],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True},
 )
 @click.version_option(actcache.__version__)

@@ -4,7 +4,7 @@ import click
 
 import actcache
 from actcache.cli import options
-from actcache.data.wordings import ANSWER_READINGS, DEFAULT_WORDING, WORDINGS
+from actcache.data.wordings import ANSWER_READINGS, CONTRASTS, DEFAULT_WORDING, WORDINGS
 
 
 @click.group()
@@ -45,3 +45,21 @@ def variants(items: str, out: str, wording: str, answer: str, overwrite: bool) -
     """
     count = actcache.data.make_variants(items, out, wording=wording, answer=answer, overwrite=overwrite)
     click.echo(f"Wrote {count:,} variants to {out}")
+
+
+@data.command()
+@click.argument("variants")
+@options.output("the pairs, as JSONL", "FILE")
+@click.option("--contrast", type=click.Choice(CONTRASTS), default=CONTRASTS[0], help="What a pair's members differ in.")
+@click.option("--alphabet", help="The `label_scheme` to use.  [default: the file's first]")
+@click.option("--seed", type=int, default=0)
+@options.overwrite
+def pairs(variants: str, out: str, contrast: str, alphabet: str | None, seed: int, overwrite: bool) -> None:
+    """Pair multiple-choice variants, for `actcache patch`.
+
+    Example: actcache data pairs variants.jsonl -o pairs.jsonl --contrast position
+    """
+    count = actcache.data.make_pairs(
+        variants, out, contrast=contrast, alphabet=alphabet, seed=seed, overwrite=overwrite
+    )
+    click.echo(f"Wrote {count:,} pairs to {out}")

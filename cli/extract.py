@@ -22,12 +22,6 @@ if TYPE_CHECKING:
 @click.option("-o", "--out", metavar="CACHE", help="Where to write the cache.  [required unless --dry-run]")
 @click.option("--positions", type=click.Choice(POSITIONS), default=ExtractSettings.positions)
 @options.stages
-@options.dtype
-@options.processor
-@click.option(
-    "--prefill",
-    help="Text that opens the model's reply.  [default: for multiple-choice records, the model's own lead-in]",
-)
 @click.option(
     "--column",
     "columns",
@@ -43,10 +37,7 @@ if TYPE_CHECKING:
     type=int,
     help=f"Cut raw texts into windows of this many tokens.  [default: {DOCUMENT_WINDOW} for plain-text files]",
 )
-@options.revision
-@options.device
-@click.option("--device-map", help="Spread a model over several GPUs: auto, balanced or sequential.")
-@click.option("--batch-tokens", type=int, help="The batch size, in tokens. Halved if memory runs out.")
+@options.tracing
 @click.option("--skip-bad", is_flag=True, help="Record bad rows in the cache and go on.")
 @click.option("--compress", is_flag=True, help="Compress the states, which makes reading them slower.")
 @click.option("--dry-run", is_flag=True, help="Show one example's tokens and the cache's size; load no weights.")

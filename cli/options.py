@@ -54,6 +54,12 @@ processor = click.option(
 dtype = click.option("--dtype", type=click.Choice(DTYPES), default=ModelSettings.dtype)
 revision = click.option("--revision", help="The model's branch, tag or commit.")
 device = click.option("--device", help="cpu, cuda, cuda:1, ...  [default: the best one present]")
+device_map = click.option("--device-map", help="Spread a model over several GPUs: auto, balanced or sequential.")
+batch_tokens = click.option("--batch-tokens", type=int, help="The batch size, in tokens. Halved if memory runs out.")
+prefill = click.option(
+    "--prefill",
+    help="Text that opens the model's reply.  [default: for multiple-choice records, the model's own lead-in]",
+)
 overwrite = click.option("--overwrite", is_flag=True, help="Replace what actcache wrote at the output.")
 split_by_group = click.option(
     "--split-by-group", is_flag=True, help="Let an image or a text be on several sides of the split, if its groups are."
@@ -67,3 +73,10 @@ where = click.option(
     callback=pairs(lambda values: values.split(",")),
     help="Use only these examples or tokens. Repeat it to require several columns.",
 )
+
+
+def tracing(command: Any) -> Any:
+    """The options of every command that loads a model and traces records."""
+    for option in reversed([prefill, dtype, processor, revision, device, device_map, batch_tokens]):
+        command = option(command)
+    return command

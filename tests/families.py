@@ -207,6 +207,15 @@ UNLISTED_FAMILIES = {
     "bloom": lambda: (hf.BloomConfig(vocab_size=320, hidden_size=32, n_layer=4, n_head=2), tokenizer()),
     "mamba": lambda: (hf.MambaConfig(vocab_size=320, hidden_size=32, num_hidden_layers=2), tokenizer()),
 }
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 32,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+UNLISTED_FAMILIES["qwen3_5"] = lambda: _chatting(hf.Qwen3_5TextConfig(**TEXT, **HYBRID))
 REFUSED_FAMILIES = {
     "opt": lambda: (
         hf.OPTConfig(**_without("num_key_value_heads"), ffn_dim=64, word_embed_proj_dim=16),

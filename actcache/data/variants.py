@@ -90,7 +90,7 @@ def _parse_item(record: Record, number: int, reading: str, folder: Path) -> Item
     name = next((str(name) for name in names if name is not None), str(number))
     if not any(columns.get(field) not in (None, "", []) for field in (*GROUPS, *IMAGES)):
         columns["group"] = name
-    columns = _rebase_images(columns, record.base, folder)
+    columns = rebase_images(columns, record.base, folder)
     try:
         json.dumps(columns)
     except TypeError as error:
@@ -122,7 +122,7 @@ def _rotate(options: Sequence[str], by: int) -> list[str]:
     return [options[(place + by) % len(options)] for place in range(len(options))]
 
 
-def _rebase_images(item: dict[str, Any], old: Path, new: Path) -> dict[str, Any]:
+def rebase_images(item: dict[str, Any], old: Path, new: Path) -> dict[str, Any]:
     """Keep image paths right when the variants are written to another folder."""
 
     def rebase(value: Any) -> Any:

@@ -7,3 +7,4 @@ WORDINGS = {
 }
 DEFAULT_WORDING = "clevr-mcq"
 ANSWER_READINGS = ("auto", "text", "index")
+CONTRASTS = ("position", "content", "content-and-position", "random")

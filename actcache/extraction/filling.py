@@ -10,7 +10,6 @@ from rich.filesize import decimal
 
 from actcache.extraction.job import Job
 from actcache.extraction.pools import encode_pool, gather_pools
-from actcache.extraction.readout import proved_readout
 from actcache.extraction.rows import stored_examples_of
 from actcache.extraction.sizing import measure
 from actcache.runtime.errors import ActcacheError
@@ -25,6 +24,7 @@ from actcache.store.contents import Contents
 from actcache.store.header import GROUP_FILE, Header
 from actcache.store.manifest import MANIFEST_FILE, Manifest
 from actcache.store.output import CacheOutput, begin, stored_examples
+from actcache.store.proof import proved_readout
 from actcache.store.writer import Writer
 from actcache.tracing.backbone import Backbone
 from actcache.tracing.features import ImageFeatures
@@ -156,7 +156,8 @@ def _trace(job: Job, model: Backbone, prefill: Prefill, features: ImageFeatures,
     sites = [Site("stage", stage) for stage in job.stages]
     with progress("extract", job.index.count_pending(), "examples", ranks) as advance, writer:
         refuse = partial(_refuse, job, advance)
-        runner = Runner(model, sites, settings.positions, refuse, settings.batch_tokens, features)
+        positions = partial(Prompt.positions, rule=settings.positions)
+        runner = Runner(model, sites, positions, refuse, settings.batch_tokens, features)
         for pool in map_ahead(encode, gather_pools(job.index.pending()), ahead=int(writer.overlap)):
             for batch in runner.run(pool.prompts):
                 writer.add(stored_examples_of(batch))

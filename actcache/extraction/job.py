@@ -4,11 +4,9 @@ The cheap checks come first: the data, then the config and tokenizer, then the d
 This module imports torch and transformers late for the same reason.
 """
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import TYPE_CHECKING
 
 from actcache.data.fields import CONTENT
@@ -19,6 +17,7 @@ from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Location
 from actcache.runtime.signals import stopping_on_sigterm
 from actcache.runtime.stages import choose_stages
+from actcache.tracing.loading import checkpoint_loader, if_loaded
 from actcache.tracing.settings import ModelSettings
 
 if TYPE_CHECKING:
@@ -52,7 +51,7 @@ def open_job(
     download: bool = True,
 ) -> Iterator[Job]:
     """Read and check every record. `kept_dtype` and `download` are those of `Checkpoint`."""
-    checkpoint = _checkpoint_loader(model, loading, kept_dtype, download)
+    checkpoint = checkpoint_loader(model, loading, kept_dtype, download)
 
     def cut(text: str) -> list[str]:
         encoder = checkpoint().encoder
@@ -78,29 +77,4 @@ def open_job(
             raise ActcacheError("a passage is read at its own last token, so it takes no --prefill or --positions")
         else:
             settings = replace(settings, positions="last")
-        loaded = None if isinstance(model, str | os.PathLike) else model
-        yield Job(index, checkpoint(), loaded, stages, settings)
-
-
-def _checkpoint_loader(
-    model: "Backbone | Location", loading: ModelSettings, kept_dtype: str | None, download: bool
-) -> Callable[[], "Checkpoint"]:
-    if isinstance(model, str | os.PathLike):
-        name = os.fspath(model)
-    else:
-        given = [name for name, value in vars(loading).items() if value != getattr(ModelSettings, name)]
-        if not given:
-            return lambda: model.checkpoint
-        if given != ["processor"]:
-            raise ActcacheError(f"the model is loaded already; give {', '.join(given)} to `load_model`")
-        name = model.checkpoint.name
-        loading = replace(model.checkpoint.settings, processor=loading.processor)
-        kept_dtype = model.checkpoint.dtype
-
-    @cache
-    def load() -> "Checkpoint":
-        from actcache.tracing.checkpoint import Checkpoint
-
-        return Checkpoint(name, loading, kept_dtype=kept_dtype, download=download)
-
-    return load
+        yield Job(index, checkpoint(), if_loaded(model), stages, settings)

@@ -64,6 +64,10 @@ def first_line(error: BaseException) -> str:
     return lines[0][:300] if lines else type(error).__name__
 
 
+def unsupported(model: object, reason: str) -> ActcacheError:
+    return ActcacheError(f"{type(model).__name__} is not supported: {reason}")
+
+
 def require_choice(option: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise ActcacheError(f"{option} is {value!r}; choose from {', '.join(map(str, choices))}")

@@ -15,6 +15,7 @@ KEYWORDS = {
     "--overwrite": "overwrite=True",
     "--skip-bad": "skip_bad=True",
     "--all-positions": "all_positions=True",
+    "--all-pairs": "all_pairs=True",
     "--hold-out": "hold_out=True",
     "--split-by-group": "split_by_group=True",
     "--repair": "repair=True",

@@ -24,10 +24,13 @@ def notify(message: str) -> None:
 
 
 @contextmanager
-def progress(label: str, total: int | None, unit: str, ranks: Ranks | None = None) -> Iterator[Callable[[int], None]]:
+def progress(
+    label: str, total: int | None, unit: str, ranks: Ranks | None = None, parts: int = 1
+) -> Iterator[Callable[[int], None]]:
     """Yield a function to call with each amount of work done. A log file gets lines in place of a bar.
 
     Only rank 0 shows anything. Given `ranks`, it shows their sum, and the block ends when all have finished.
+    Where one unit may take long, the amounts are in `parts` of a unit.
     """
     ranks = ranks or Ranks()
     add = ranks.counter()
@@ -36,18 +39,18 @@ def progress(label: str, total: int | None, unit: str, ranks: Ranks | None = Non
     shown = not launched_rank()
     live = shown and (console.is_terminal or console.is_jupyter)
     start = logged = time.monotonic()
-    done = 0
+    done = 0.0
 
     def status() -> str:
         rate = done / max(time.monotonic() - start, 1e-6)
-        count = f"{done:,} {unit}" if total is None else f"{done:,}/{total:,} {unit}"
+        count = f"{int(done):,} {unit}" if total is None else f"{int(done):,}/{total:,} {unit}"
         if not total or not 0 < done < total:
             return f"{count}, {rate:,.1f}/s"
         return f"{count}, {rate:,.1f}/s, {timedelta(seconds=round((total - done) / rate))} left"
 
     def advance(amount: int) -> None:
         nonlocal done, logged
-        done = add(amount)
+        done = add(amount) / parts
         if live:
             bar.update(task, completed=done, status=status())
         elif shown and time.monotonic() - logged > SECONDS_BETWEEN_LOG_LINES:

@@ -51,6 +51,38 @@ def group_means(values: np.ndarray, groups: Sequence[str]) -> np.ndarray | None:
     return np.concatenate([counts @ sums / (counts @ sizes)[:, None] for counts in _resamples(len(names))])
 
 
+def ratio_intervals(
+    numerators: np.ndarray, denominators: np.ndarray, groups: np.ndarray, keys: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each key: the ratio of its rows' two sums, and the two ends of its 95% percentile interval.
+
+    `groups` and `keys` number each row's, from 0. NaN stands for a ratio over 0, and for the interval of a key that has
+    too few groups.
+    """
+    from scipy.sparse import csc_array
+
+    present, groups = np.unique(groups, return_inverse=True)
+    shape = len(present), keys.max(initial=-1) + 1
+    ratios, lows, highs = np.full((3, shape[1]), np.nan)
+    if not len(keys):
+        return ratios, lows, highs
+    sums = [csc_array((values, (groups, keys)), shape) for values in (numerators, denominators, np.ones(len(keys)))]
+    block = CELLS_AT_ONCE // max(DRAWS, len(present))
+    for start in range(0, shape[1], block):
+        columns = slice(start, start + block)
+        above, below, counts = (each[:, columns].toarray() for each in sums)
+        ratios[columns] = _divide(above.sum(0), below.sum(0))
+        enough = np.flatnonzero(((counts > 0).sum(0) >= MIN_GROUPS) & ~np.isnan(ratios[columns]))
+        if len(enough):
+            draws = [_divide(drawn @ above[:, enough], drawn @ below[:, enough]) for drawn in _resamples(len(present))]
+            lows[start + enough], highs[start + enough] = np.nanpercentile(np.concatenate(draws), [2.5, 97.5], axis=0)
+    return ratios, lows, highs
+
+
+def _divide(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    return np.divide(above, below, out=np.full(above.shape, np.nan), where=below != 0)
+
+
 def _resamples(groups: int) -> Iterator[np.ndarray]:
     """How often each group is drawn, a block of resamples at a time."""
     rng = np.random.default_rng(0)

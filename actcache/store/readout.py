@@ -58,9 +58,13 @@ class Readout:
         norm = functional.layer_norm if self.centred else functional.rms_norm
         return norm(h.float(), self.gain.shape, eps=self.eps)
 
+    def of_tokens(self, tokens: Tensor | list[int]) -> "Readout":
+        """A readout that gives only these tokens' logits."""
+        return replace(self, weight=self.weight[tokens], bias=self.bias[tokens])
+
     def reference_error(self) -> float:
         states, tokens, logits = self.reference
-        ours = replace(self, weight=self.weight[tokens], bias=self.bias[tokens])(states)
+        ours = self.of_tokens(tokens)(states)
         return ((ours - logits).norm() / logits.norm()).item()
 
     def matches_reference(self) -> bool:

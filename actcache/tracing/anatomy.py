@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from actcache.runtime.errors import ActcacheError
+from actcache.runtime.errors import unsupported
 
 # In each list, the first name that a layer has. Gemma normalises an update before adding it.
 ATTENTION = ("self_attn", "attn", "attention", "self_attention")
@@ -40,6 +40,15 @@ class LayerParts(NamedTuple):
     output_projection: str | None
     """Its input is the heads' outputs, side by side."""
 
+    @property
+    def softmax_attention(self) -> str | None:
+        return self.output_projection and self.output_projection.rpartition(".")[0]
+
+    @property
+    def normalises_attention(self) -> bool:
+        """Whether a norm stands between the output projection and the residual."""
+        return self.attention in SANDWICH_NORMS
+
 
 def find_layer_parts(layer: nn.Module) -> LayerParts:
     attention = _first_child(layer, ATTENTION)
@@ -54,10 +63,6 @@ def find_tower(module: Any) -> str | None:
     """The path of the vision tower."""
     tower = module.get_encoder(modality="image")
     return next((path for path, child in module.named_modules() if child is tower and path), None)
-
-
-def unsupported(module: nn.Module, reason: str) -> ActcacheError:
-    return ActcacheError(f"{type(module).__name__} is not supported: {reason}")
 
 
 def _first_child(module: nn.Module, names: tuple[str, ...]) -> str | None:

@@ -10,9 +10,11 @@ import nnsight
 import torch
 from torch import Tensor
 
+from actcache.runtime.errors import ActcacheError
 from actcache.runtime.identity import ModelIdentity
 from actcache.runtime.products import full_precision
 from actcache.tracing.anatomy import find_anatomy, find_layer_parts
+from actcache.tracing.attention import AttentionWeights
 from actcache.tracing.checkpoint import Checkpoint
 from actcache.tracing.precision import dtype_name
 from actcache.tracing.prompts import ProcessedImages, Prompt
@@ -48,7 +50,9 @@ class Backbone:
         self.anatomy = find_anatomy(self.module, checkpoint.layers)
         self.decoder = self.envoy.get(self.anatomy.decoder) if self.anatomy.decoder else self.envoy
         self.layers = self.envoy.get(self.anatomy.layers)
+        self.layer_parts = [find_layer_parts(layer) for layer in self.module.get_submodule(self.anatomy.layers)]
         self.norm = self.envoy.get(self.anatomy.norm)
+        self.final_norm = self.module.get_submodule(self.anatomy.norm)
         self.stages = Sites("stage", [*self.layers, self.norm], "input")
         """Within a trace, each stage's states [records, tokens, d], to read or to assign."""
         self.learnt: dict[Any, Any] = {}
@@ -94,6 +98,13 @@ class Backbone:
         """Any kind but stages is proved by a trace of its own, so ask for it once before it is needed within one."""
         return self.stages if kind == "stage" else self._inner_sites[kind]
 
+    def width_of(self, site: Site) -> int:
+        """Of one token's values there. A layer's heads lie side by side."""
+        if site.kind != "head":
+            return self.checkpoint.width
+        projection = self.sites("head").envoy(site.layer)._module
+        return getattr(projection, "in_features", None) or projection.nx  # GPT-2 has a linear map of its own.
+
     def read(self, site: Site) -> Tensor:
         """Within a trace."""
         return self.sites(site.kind)[site.layer]
@@ -103,6 +114,13 @@ class Backbone:
         ids = self.checkpoint.encoder.tokenizer.encode(SAMPLE_TEXT, add_special_tokens=True).ids[:SAMPLE_TOKENS]
         row = torch.tensor([ids], device=self.device)
         return {"input_ids": row, "attention_mask": torch.ones_like(row)}
+
+    def sample_outputs(self) -> tuple[Tensor, Tensor]:
+        """The final stage and the logits of that text."""
+        states, logits = traced(self.envoy, self.sample_inputs(), lambda: (self.stages[-1], self.envoy.output.logits))
+        if states.dtype == torch.float16 and not logits.isfinite().all():
+            raise ActcacheError(f"the states of {self.checkpoint.name} overflow float16; pass --dtype float32")
+        return states[0], logits[0]
 
     def plain_inputs(self, prompt: Prompt, features: Any = None) -> dict[str, Any]:
         """The arguments of the whole model for one prompt. Given the images' `features`, the tower does not run."""
@@ -144,7 +162,7 @@ class Backbone:
     @cached_property
     def _inner_sites(self) -> dict[str, Sites]:
         """The updates are given only if each stage and its two are seen to sum to the next."""
-        parts = [find_layer_parts(layer) for layer in self.module.get_submodule(self.anatomy.layers)]
+        parts = self.layer_parts
 
         def envoys(part: str) -> list[Any]:
             paths = [getattr(each, part) for each in parts]
@@ -165,7 +183,9 @@ class Backbone:
             if not (complete and traced(self.envoy, self.sample_inputs(), sums_hold)):
                 attention, mlp = (Sites(kind, [None] * len(parts), "output") for kind in ("attention", "mlp"))
         count = getattr(self.checkpoint.text_config, "num_attention_heads", None)
-        return {"attention": attention, "mlp": mlp, "head": Sites("head", envoys("output_projection"), "input", count)}
+        heads = Sites("head", envoys("output_projection"), "input", count)
+        weights = AttentionWeights("attention weights", envoys("softmax_attention"), "input")
+        return {sites.kind: sites for sites in (attention, mlp, heads, weights)}
 
 
 def _parameters(function: Callable[..., Any]) -> list[str]:

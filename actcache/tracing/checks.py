@@ -7,11 +7,13 @@ prompt: the plain pass runs again with its inputs nudged by one rounding error, 
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from actcache.tracing.backbone import Backbone, traced
+from actcache.tracing.prompts import Prompt
 
 # A gap this small passes without the noise being measured.
 NEGLIGIBLE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -53,11 +55,19 @@ def plain_trace(backbone: Backbone, inputs: dict[str, Tensor], body: Callable[[]
         return traced(backbone.envoy, inputs, body, use_cache=False)
 
     def nudged_body() -> Tensor:
-        backbone.stages[0] = _nudge(backbone.stages[0], seed)
+        backbone.stages[0] = nudge(backbone.stages[0], seed)
         return body()
 
-    nudged = {name: _nudge(value, seed) if name == "pixel_values" else value for name, value in inputs.items()}
+    nudged = {name: nudge(value, seed) if name == "pixel_values" else value for name, value in inputs.items()}
     return traced(backbone.envoy, nudged, nudged_body, use_cache=False)
+
+
+def sample_siblings(backbone: Backbone) -> list[Prompt]:
+    """Short prompts of one length that open alike, on which a wrong mask shows plainly."""
+    ids = backbone.sample_inputs()["input_ids"][0].cpu().numpy()
+    opening, rest = np.split(ids, [len(ids) // 3 + 1])
+    wrap = backbone.checkpoint.encoder.wrap
+    return [wrap(np.concatenate([opening, np.roll(rest, turn)]), None) for turn in range(4)]
 
 
 def is_causal(backbone: Backbone) -> bool:
@@ -77,7 +87,8 @@ def is_causal(backbone: Backbone) -> bool:
     return backbone.learnt["causal"]
 
 
-def _nudge(values: Tensor, seed: int) -> Tensor:
+def nudge(values: Tensor, seed: int) -> Tensor:
+    """The values, each off by about one rounding error."""
     steps = torch.randn(values.shape, generator=torch.Generator().manual_seed(seed)).to(values.device)
     return (values.double() * (1 + steps.double() * torch.finfo(values.dtype).eps / 2)).to(values.dtype)
 

@@ -43,8 +43,7 @@ def find_choice_tokens(choices: Choices, text: str, last_id: int, tokenizer: Saf
     spellings = [following(label) for label in choices.labels]
     if context[-1] != last_id or not all(spellings):
         raise ActcacheError(f"a label would merge with the prompt's last token ({tail[-12:]!r}); change the --prefill")
-    agreeing = takewhile(lambda column: len(set(column)) == 1, zip(*spellings, strict=False))
-    lead = [column[0] for column in agreeing]
+    lead = shared_lead(spellings)
 
     def first_tokens(words: Sequence[str]) -> list[int] | None:
         """Each word's first token after the lead, if every word has one and they all differ."""
@@ -70,6 +69,12 @@ def find_choice_tokens(choices: Choices, text: str, last_id: int, tokenizer: Saf
         letter_ids=letter_ids if set(label_ids).isdisjoint(letter_ids or ()) else None,
         lead=lead,
     )
+
+
+def shared_lead(spellings: Sequence[list[int]]) -> list[int]:
+    """The tokens that all of these begin with."""
+    agreeing = takewhile(lambda column: len(set(column)) == 1, zip(*spellings, strict=False))
+    return [column[0] for column in agreeing]
 
 
 def space_after(text: str) -> str:

@@ -167,16 +167,23 @@ class Encoder:
         example = prompt.example
         assert example.choices and prompt.offsets is not None
         choices = find_choice_tokens(example.choices, prompt.text, prompt.ids[-1], self.tokenizer)
-        added = len(choices.lead)
         marked = near_labels(example.choices.labels, prompt.text, *prompt.offsets.T)
         marked[-1] = True
+        marked = np.append(marked, np.ones(len(choices.lead), bool))
+        return replace(self.extended(prompt, choices.lead), choices=choices, label_positions=marked)
+
+    def extended(self, prompt: Prompt, ids: list[int]) -> Prompt:
+        """The prompt with more of the reply's tokens."""
+        assert prompt.offsets is not None
+        role = USER if prompt.example.raw else ASSISTANT
+        longer = np.append(prompt.ids, np.array(ids, prompt.ids.dtype))
+        roles = np.append(prompt.roles, np.full(len(ids), role, prompt.roles.dtype))
         return replace(
             prompt,
-            ids=np.append(prompt.ids, np.array(choices.lead, prompt.ids.dtype)),
-            roles=np.append(prompt.roles, np.full(added, USER if example.raw else ASSISTANT, prompt.roles.dtype)),
-            offsets=np.concatenate([prompt.offsets, np.full((added, 2), len(prompt.text))]),
-            choices=choices,
-            label_positions=np.append(marked, np.ones(added, bool)),
+            ids=longer,
+            roles=roles,
+            token_types=self._token_types(longer, roles, prompt.images),
+            offsets=np.concatenate([prompt.offsets, np.full((len(ids), 2), len(prompt.text))]),
         )
 
     def _token_types(self, ids: np.ndarray, roles: np.ndarray, images: ProcessedImages | None) -> dict[str, np.ndarray]:

@@ -5,6 +5,7 @@ blocks and prefix attention right on every family.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,16 @@ class DecoderInputs:
     def causal(self) -> np.ndarray:
         """For each position, whether it attends to no later token."""
         return _causal(self.masks, len(self))
+
+    @cached_property
+    def restarts(self) -> np.ndarray:
+        """For each position, the first that an edit there can change: itself, or the start of its two-way block."""
+        positions = np.arange(len(self))
+        furthest = positions
+        for mask in self.masks.values():
+            furthest = np.maximum(furthest, np.where(mask.cpu().numpy(), positions, 0).max(1))
+        unseen_from_before = np.r_[True, np.maximum.accumulate(furthest)[:-1] < positions[1:]]
+        return np.maximum.accumulate(np.where(unseen_from_before, positions, 0))
 
     def attends(self, kind: str, window: int | None, queries: Tensor) -> Attends:
         """The rows of its mask for some positions, in a layer of that kind and window."""

@@ -4,7 +4,6 @@ Such a trace promises a row for each record and reaches every module, the vision
 """
 
 import os
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +13,8 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from actcache.data.examples import Example, parse_example
 from actcache.data.images import ImageFinder
-from actcache.data.index import image_columns
+from actcache.data.listed import list_examples
 from actcache.data.sources import open_records, open_source
 from actcache.runtime.errors import ActcacheError, blaming, require_choice
 from actcache.runtime.options import public_names
@@ -26,6 +24,7 @@ from actcache.tracing.backbone import Backbone
 from actcache.tracing.features import ImageFeatures, join_features, split_features
 from actcache.tracing.lead_in import find_prefill, sample_ranks
 from actcache.tracing.prompts import Prefill, ProcessedImages, Prompt
+from actcache.tracing.spans import spelling_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,16 +84,9 @@ class PaddedBatch:
         return _pad([self._spelling(prompt, text, within[-len(prompt) :]) for prompt, within in rows])
 
     def _spelling(self, prompt: Prompt, text: str, within: np.ndarray) -> np.ndarray:
-        """The last place that says the text as whole words, or else the last that says it at all."""
-        pieces = self.backbone.checkpoint.encoder.tokenizer.increments(prompt.ids.tolist())
-        ends = np.cumsum([len(piece) for piece in pieces])
-        starts = np.r_[0, ends[:-1]]
-        ends = np.maximum(ends, starts + 1)  # A token that adds no text is the first bytes of the next character.
-        for pattern in (rf"(?<!\w){re.escape(text)}(?!\w)", re.escape(text)) if text else ():
-            for match in reversed(list(re.finditer(pattern, "".join(pieces)))):
-                found = within & (starts < match.end()) & (ends > match.start())
-                if found.any():
-                    return found
+        found = spelling_of(text, prompt.ids, within, self.backbone.checkpoint.encoder.tokenizer)
+        if found.any():
+            return found
         where = "" if within.all() else " in those roles"
         raise ActcacheError(f"{prompt.example.place} does not say {text!r}{where}")
 
@@ -103,7 +95,8 @@ def pad_records(backbone: Backbone, records: Iterable[Any], prefill: str | None,
     """A `prefill` of None is found as in extraction. Without `pixels`, repeated images are left to be shared."""
     encoder = backbone.checkpoint.encoder
     with scratch_folder() as scratch:
-        examples = _read_examples(records, ImageFinder(scratch), backbone.checkpoint.sees_images)
+        source = open_source(records, ("text", "prompt")) if isinstance(records, os.PathLike) else open_records(records)
+        examples = list_examples(source.records, ImageFinder(scratch), backbone.checkpoint.sees_images)
         opening = Prefill(prefill or "")
         if prefill is None:
             asked = [example for example in examples if example.choices]
@@ -130,23 +123,6 @@ def pad_records(backbone: Backbone, records: Iterable[Any], prefill: str | None,
             if not name.startswith("pixel_"):
                 inputs[name] = torch.cat([images.tensors[name].cpu() for images in sets])
     return PaddedBatch(backbone, prompts, backbone.on_device(inputs), opening.text)
-
-
-def _read_examples(records: Iterable[Any], finder: ImageFinder, sees_images: bool) -> list[Example]:
-    source = open_source(records, ("text", "prompt")) if isinstance(records, os.PathLike) else open_records(records)
-    examples = []
-    unread: list[str] = []
-    for number, record in enumerate(source.records):
-        with blaming(record.place):
-            examples.append(parse_example(record, number, finder, {}))
-        unread = unread or image_columns(record)
-    if not examples:
-        raise ActcacheError("there are no records to trace")
-    if sees_images and unread and not any(example.images for example in examples):
-        raise ActcacheError(
-            f"no record has an `image`, but `{unread[0]}` seems to hold one; rename it, or leave it out"
-        )
-    return examples
 
 
 def _pad(rows: list[np.ndarray]) -> Tensor:

@@ -18,14 +18,15 @@ from actcache.runtime.devices import allocate, is_out_of_memory
 from actcache.runtime.errors import ActcacheError, first_line
 from actcache.runtime.progress import notify
 from actcache.tracing.backbone import Backbone, traced
-from actcache.tracing.checks import is_causal, plain_trace, unexplained_gap
+from actcache.tracing.checks import is_causal, plain_trace, sample_siblings, unexplained_gap
 from actcache.tracing.features import ImageFeatures
-from actcache.tracing.inputs import DecoderInputs, attention_windows
+from actcache.tracing.inputs import DecoderInputs, attention_windows, obeys_masks
 from actcache.tracing.memory import TokenBudget
 from actcache.tracing.packing import PackedBatch, pack, plan_batches
 from actcache.tracing.prompts import Prompt
 from actcache.tracing.sites import Site
 from actcache.tracing.tree import Tree
+from actcache.tracing.trunk import Recorder, Trunk, with_cache
 
 # Prompts with images wait on the device as embeddings, so only this many batches of them are planned together.
 EMBEDDED_BATCHES = 16
@@ -38,10 +39,14 @@ class PromptStates(NamedTuple):
     positions: np.ndarray
     causal: np.ndarray
     """For each of the prompt's positions, whether it attended to no later token."""
-    states: Float[Tensor, "sites nodes d"]
-    """The whole batch's, on the CPU. A node that several prompts share is there once."""
+    states: Float[Tensor, "sites nodes width"]
+    """The whole batch's. A node that several prompts share is there once. Narrower sites are padded with zeros."""
     nodes: np.ndarray
     """For each of `positions`, its place in `states`."""
+    packed: bool = False
+    """Whether they came through a packed batch, and so whether the model is known to take stored image features."""
+    trunk: Trunk | None = None
+    """If trunks were asked for, and this prompt can have one."""
 
 
 class BatchShape(NamedTuple):
@@ -59,29 +64,38 @@ class Runner:
         self,
         backbone: Backbone,
         sites: Sequence[Site],
-        positions: str,
+        positions: Callable[[Prompt], np.ndarray],
         refuse: Callable[[Prompt, str], None],
         batch_tokens: int | None = None,
         features: ImageFeatures | None = None,
+        *,
+        trunks: bool = False,
     ) -> None:
         """
         Args:
             backbone: The model.
-            sites: What to read, in the model's order. They are all as wide as a stage.
-            positions: Which of a prompt's positions to keep: a rule of `Prompt.positions`.
+            sites: What to read, in the model's order.
+            positions: Gives those of a prompt's positions that are to be kept.
             refuse: Is told of each prompt that the model cannot take, and why. It may raise.
             batch_tokens: The most tokens in a batch.
             features: The store to use, if the job has one already.
+            trunks: Keep what branches need: the keys and values, and the states from the first position that an edit at
+                `positions` could change. The states then stay on the model's device; otherwise they go to the CPU.
         """
         self.backbone = backbone
         self.sites = sites
-        self.rule = positions
+        self.positions = positions
+        self.trunks = trunks
         self.refuse = refuse
         self.budget = TokenBudget(backbone.device, batch_tokens)
         self.features = features or ImageFeatures(backbone)
         self.checked_shapes: dict[BatchShape, bool] = backbone.learnt.setdefault("checked shapes", {})
         self._causal = is_causal(backbone)
         self._windows = [size for size in attention_windows(backbone.checkpoint.text_config).values() if size]
+        self._widths = [backbone.width_of(site) for site in sites]
+        self._home = backbone.device if trunks else torch.device("cpu")
+        # Right stages prove the updates between them, which are smaller and so noisier.
+        self._checked_slots = [slot for slot, site in enumerate(sites) if site.kind == "stage"] or [len(sites) - 1]
         self._mentioned: set[str] = set()
 
     @torch.inference_mode()
@@ -99,8 +113,7 @@ class Runner:
             return
         for trees in plan_batches(inputs, self.budget):
             members = [prompts[member] for tree in trees for member in tree.members]
-            is_plain_already = len(members) == 1 and not members[0].images
-            if not is_plain_already and (states := self._packed(prompts, inputs, trees)):
+            if (self.trunks or not _is_plain(members)) and (states := self._packed(prompts, inputs, trees)):
                 yield members, states
             else:
                 yield from (([prompt], self._one_at_a_time(prompt)) for prompt in members)
@@ -124,51 +137,61 @@ class Runner:
                 for prompt in prompts
             ]
         except Exception as error:  # An unlisted family may fail here in any way, and still run plainly.
-            self._fall_back("cannot reuse image features", error)
+            self.fall_back("cannot reuse image features", error)
             return None
 
     def _packed(self, prompts: list[Prompt], inputs: list[DecoderInputs], trees: list[Tree]) -> list[PromptStates]:
         """Empty if the batch's prompts must go one at a time."""
         members = [prompts[member] for tree in trees for member in tree.members]
-        shape = self._shape(members, trees)
+        shape = self.shape_of(members, [tree.size for tree in trees])
         if shape not in self.checked_shapes and shape.shares and shape.octaves[0] > LEAST_OCTAVE:
             self._check_short_tree(shape)
         if not self.checked_shapes.get(shape, True):
             return []
-        kept = [prompt.positions(self.rule) for prompt in members]
+        is_new = shape not in self.checked_shapes and not _is_plain(members)
+        recorder = Recorder() if self.trunks and obeys_masks(self.backbone.checkpoint.text_config) else None
         try:
             batch = pack(self.backbone, inputs, trees)
+            kept = [self._kept(prompts[member], inputs[member]) for member in batch.members]
             wanted = [nodes[positions] for nodes, positions in zip(batch.nodes, kept, strict=True)]
             checked, own_start = self._choose_checked(members, batch)
             checked_positions = members[checked].positions("text")
-            is_new = shape not in self.checked_shapes
             wanted.append(batch.nodes[checked][checked_positions] if is_new else np.arange(0))
             distinct, places = np.unique(np.concatenate(wanted), return_inverse=True)
-            states = traced(self.backbone.decoder, batch.inputs, partial(self._gather, distinct))
+            arguments = batch.inputs if recorder is None else with_cache(self.backbone, batch.inputs, recorder)
+            states = traced(self.backbone.decoder, arguments, partial(self._gather, distinct))
         except Exception as error:
-            self._fall_back("the model does not take batches of this shape", error)
+            self.fall_back("the model does not take batches of this shape", error)
             return []
         if not _is_finite(states):  # One prompt's NaN spreads to all of its row, masked or not.
             return []
-        states = states.cpu()
+        states = states.to(self._home)
         *nodes, checked_nodes = np.split(places, np.cumsum([len(each) for each in wanted[:-1]]))
         if is_new and not self._check(shape, members[checked], checked_positions, own_start, states[:, checked_nodes]):
             return []
-        return [
-            PromptStates(prompts[member], positions, inputs[member].causal(), states, own)
-            for member, positions, own in zip(batch.members, kept, nodes, strict=True)
-        ]
+        results = []
+        for number, member in enumerate(batch.members):
+            trunk = None
+            if recorder is not None:
+                rows, columns = np.divmod(batch.nodes[number], batch.width)
+                trunk = Trunk(inputs[member], recorder.recorded, int(rows[0]), torch.from_numpy(columns))
+            causal = inputs[member].causal()
+            results.append(
+                PromptStates(prompts[member], kept[number], causal, states, nodes[number], packed=True, trunk=trunk)
+            )
+        return results
+
+    def _kept(self, prompt: Prompt, inputs: DecoderInputs) -> np.ndarray:
+        positions = self.positions(prompt)
+        return np.arange(inputs.restarts[positions[0]], len(prompt)) if self.trunks else positions
 
     def _check_short_tree(self, shape: BatchShape) -> None:
         """Behind a long prefix, a branch that sees its siblings moves less than 16-bit rounding does. Here it shows."""
-        ids = self.backbone.sample_inputs()["input_ids"][0].cpu().numpy()
-        opening, rest = np.split(ids, [len(ids) // 3 + 1])
-        wrap = self.backbone.checkpoint.encoder.wrap
-        prompts = [wrap(np.concatenate([opening, np.roll(rest, turn)]), None) for turn in range(4)]
+        prompts = sample_siblings(self.backbone)
         inputs = [DecoderInputs.of(self.backbone, prompt) for prompt in prompts]
         for trees in plan_batches(inputs, TokenBudget(self.backbone.device)):
             self._packed(prompts, inputs, trees)
-            if not self.checked_shapes.get(self._shape(prompts, trees), True):
+            if not self.checked_shapes.get(self.shape_of(prompts, [tree.size for tree in trees]), True):
                 self.checked_shapes[shape] = False
 
     def _choose_checked(self, members: list[Prompt], batch: PackedBatch) -> tuple[int, int]:
@@ -193,20 +216,24 @@ class Runner:
     def _check(self, shape: BatchShape, prompt: Prompt, positions: np.ndarray, own_start: int, states: Tensor) -> bool:
         split = int(np.searchsorted(positions, own_start))
         parts = [part for part in (slice(0, split), slice(split, len(positions))) if part.start < part.stop]
-        plain_pass = partial(self._plain_states, prompt, positions)
+        slots = self._checked_slots
+
+        def plain_pass(seed: int | None) -> Tensor:
+            return self._plain_states(prompt, positions, seed)[slots]
+
         try:
-            gap = unexplained_gap(states, plain_pass, self.backbone.module.dtype, parts or [slice(None)])
+            gap = unexplained_gap(states[slots], plain_pass, self.backbone.module.dtype, parts or [slice(None)])
         except (RuntimeError, ValueError, IndexError) as error:
-            self._fall_back("a plain forward pass fails", error)
+            self.fall_back("a plain forward pass fails", error)
             return False
         self.checked_shapes[shape] = not gap
         if gap:
-            self._fall_back(f"batched states differ from a plain forward pass by {gap:.2%}")
+            self.fall_back(f"batched states differ from a plain forward pass by {gap:.2%}")
         return not gap
 
     def _one_at_a_time(self, prompt: Prompt) -> list[PromptStates]:
         """A plain forward pass is transformers' own, so its failure is the input's or the settings'."""
-        positions = prompt.positions(self.rule)
+        positions = self.positions(prompt)
         try:
             if not self._causal:
                 causal = np.arange(len(prompt)) == len(prompt) - 1
@@ -229,37 +256,41 @@ class Runner:
 
     def _plain_states(self, prompt: Prompt, positions: np.ndarray, seed: int | None) -> Tensor:
         inputs = self.backbone.plain_inputs(prompt)
-        return plain_trace(self.backbone, inputs, partial(self._gather, positions), seed).cpu()
+        return plain_trace(self.backbone, inputs, partial(self._gather, positions), seed).to(self._home)
 
-    def _gather(self, nodes: np.ndarray) -> Float[Tensor, "sites nodes d"]:
+    def _gather(self, nodes: np.ndarray) -> Float[Tensor, "sites nodes width"]:
         """Within a trace. The other nodes' states never leave their device."""
         backbone = self.backbone
         device = backbone.device
-        states = allocate((len(self.sites), len(nodes), backbone.checkpoint.width), backbone.module.dtype, device)
+        widest = max(self._widths)
+        states = allocate((len(self.sites), len(nodes), widest), backbone.module.dtype, device)
         index = torch.from_numpy(nodes).to(device)
-        for slot, site in enumerate(self.sites):
-            values = rearrange(backbone.read(site), "rows tokens d -> (rows tokens) d")
-            if (values.device, values.dtype) == (device, states.dtype):
+        for slot, (site, width) in enumerate(zip(self.sites, self._widths, strict=True)):
+            values = rearrange(backbone.read(site), "rows tokens ... -> (rows tokens) (...)")
+            if (values.device, values.dtype, width) == (device, states.dtype, widest):
                 torch.index_select(values, 0, index, out=states[slot])
             else:
-                states[slot] = values[index.to(values.device)]
+                states[slot, :, :width] = values[index.to(values.device)]
+                states[slot, :, width:] = 0
         return states
 
-    def _shape(self, members: list[Prompt], trees: list[Tree]) -> BatchShape:
+    def shape_of(self, members: list[Prompt], rows: list[int]) -> BatchShape:
+        """`rows` are the sizes of the batch's rows."""
+
         def octave(length: int) -> int:
             return max(LEAST_OCTAVE, (length - 1).bit_length())
 
         return BatchShape(
             images=len(members[0].example.images),
-            shares=len(members) > len(trees),
+            shares=len(members) > len(rows),
             past_window=any(map(self._past_window, members)),
-            octaves=(octave(min(map(len, members))), octave(trees[0].size)),
+            octaves=(octave(min(map(len, members))), octave(max(rows))),
         )
 
     def _past_window(self, prompt: Prompt) -> bool:
         return any(len(prompt) > window for window in self._windows)
 
-    def _fall_back(self, reason: str, error: Any = None) -> None:
+    def fall_back(self, reason: str, error: Any = None) -> None:
         """An error may pass, so the next batch tries again. Lack of memory is the budget's to handle."""
         if error and (is_out_of_memory(error) or isinstance(error, ActcacheError)):
             raise error
@@ -271,6 +302,11 @@ class Runner:
     def _refuse_as_too_large(self, prompt: Prompt) -> None:
         remedy = "use fewer image tokens or stages, or --device-map auto"
         self.refuse(prompt, f"its {len(prompt):,} tokens do not fit in memory; {remedy}")
+
+
+def _is_plain(members: list[Prompt]) -> bool:
+    """Whether a batch is what a plain forward pass would be given."""
+    return len(members) == 1 and not members[0].images
 
 
 def _is_finite(states: Tensor) -> bool:

@@ -75,11 +75,16 @@ class Sites:
         value = getattr(envoy, self.side)
         setattr(envoy, self.side, (new, *value[1:]) if isinstance(value, tuple) else new)
 
+    @property
+    def layers(self) -> list[int]:
+        """Those that have such a site."""
+        return [layer for layer, envoy in enumerate(self.envoys) if envoy is not None]
+
     def envoy(self, layer: int) -> Any:
         if not -len(self) <= layer < len(self):
             raise ActcacheError(f"{self.kind} {layer} does not exist: the model has 0 to {len(self) - 1}")
         if self.envoys[layer] is not None:
             return self.envoys[layer]
-        if self.kind == "head":
+        if self.kind not in ("attention", "mlp"):
             raise ActcacheError(f"layer {layer} has no attention heads: it is recurrent, linear or of an unknown kind")
         raise ActcacheError("this model's layers do not add one attention and one MLP update; use model.layers")

@@ -5,29 +5,33 @@ and the one that reproduces the logits wins. A model that none reproduces is ref
 """
 
 from itertools import product
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from actcache.runtime.errors import ActcacheError
+from actcache.runtime.errors import unsupported
 from actcache.store.readout import Readout, Reference
-from actcache.tracing.anatomy import unsupported
-from actcache.tracing.backbone import Backbone, traced
 
 REFERENCE_TOKENS = 512
 
 
-def proved_readout(backbone: Backbone) -> Readout:
-    if "readout" not in backbone.learnt:
+class LiveModel(Protocol):
+    """What is needed of a loaded model. It comes as a value, since nothing in this folder imports transformers."""
+
+    module: Any
+    final_norm: Any
+    learnt: dict[Any, Any]
+
+    def sample_outputs(self) -> tuple[Tensor, Tensor]:
+        """The final norm's input and the logits, for a short text."""
+
+
+def proved_readout(model: LiveModel) -> Readout:
+    if "readout" not in model.learnt:
         with torch.inference_mode(False), torch.no_grad():
-            inputs = backbone.sample_inputs()
-            states, logits = traced(backbone.envoy, inputs, lambda: (backbone.stages[-1], backbone.envoy.output.logits))
-            if states.dtype == torch.float16 and not logits.isfinite().all():
-                raise ActcacheError(f"the states of {backbone.checkpoint.name} overflow float16; pass --dtype float32")
-            norm = backbone.module.get_submodule(backbone.anatomy.norm)
-            backbone.learnt["readout"] = _best_readout(backbone.module, norm, states[0], logits[0])
-    return backbone.learnt["readout"]
+            model.learnt["readout"] = _best_readout(model.module, model.final_norm, *model.sample_outputs())
+    return model.learnt["readout"]
 
 
 def _best_readout(module: Any, norm: Any, states: Tensor, logits: Tensor) -> Readout:
