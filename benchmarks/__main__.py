@@ -7,13 +7,14 @@ from benchmarks.extraction import mixed, unrelated, variants
 from benchmarks.harness import describe_machine
 from benchmarks.laya import laya
 from benchmarks.loss import loss
+from benchmarks.patching import patching
 from benchmarks.ranks import ranks
 from benchmarks.scale import scale
 from benchmarks.template import template, template_scale
 
 BENCHMARKS = {
     each.__name__: each
-    for each in (variants, unrelated, mixed, scale, loss, template, template_scale, laya, ranks, commands)
+    for each in (variants, unrelated, mixed, scale, loss, template, template_scale, patching, laya, ranks, commands)
 }
 
 if sys.argv[1:] and not BENCHMARKS.keys() >= set(sys.argv[1:]):

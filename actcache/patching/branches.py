@@ -30,7 +30,7 @@ from actcache.tracing.trunk import Branch, BranchBatch
 
 CHECKED_CELLS = 3
 # Fewer cells are checked where their plain passes would come to more tokens than this.
-CHECKED_TOKENS = 512
+CHECKED_TOKENS = 256
 Finals = Float[Tensor, "cells d"]
 
 

@@ -58,7 +58,9 @@ class Job:
         self.encoder = checkpoint.encoder
         self.settings = settings
         self.ranks = ranks
-        self.identity = self.backbone.identify()
+        self.backbone.notice_edits()
+        self.weights: str | None = None
+        """Their digest, for a result that is stored. It takes a second or so."""
         self.readout = proved_readout(self.backbone)
         self.features = ImageFeatures(self.backbone)
         self.prefill = Prefill(settings.prefill or "")
@@ -72,7 +74,7 @@ class Job:
     def describe(self) -> dict[str, Any]:
         """What decides every cell, for the report."""
         return {
-            "model": self.identity.to_json(),
+            "model": {"name": self.checkpoint.name, "revision": self.checkpoint.revision, "weights": self.weights},
             "dtype": self.checkpoint.dtype,
             "processor": self.encoder.options,
             "prefill": self.prefill.text,
@@ -83,6 +85,7 @@ class Job:
     def resume(self, output: Output | None, choices: dict[str, Any]) -> None:
         """Keep finished steps in the output's draft, and use those of an earlier run with the same `choices`."""
         if output:
+            self.weights = self.backbone.identify().weights
             reading = [self.checkpoint.config_digest, self.encoder.chat.template, str(self.encoder.image_settings)]
             job = digest_json([self.describe(), reading, choices, self._fingerprint(self.settings.metric)])
             self.draft = output.draft(job)
