@@ -9,8 +9,8 @@ from .model import Model as Model
 from .model import load_model as load_model
 from .runtime.errors import ActcacheError as ActcacheError
 from .store.cache import Cache as Cache
+from .store.cache import copy as copy
 from .store.cache import open as open
-from .store.copying import copy as copy
 from .store.verify import verify as verify
 from .tracing.interventions import ablate as ablate
 from .tracing.interventions import patch as patch

@@ -7,13 +7,14 @@ from typing import Any
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from actcache.data.chats import Reply
 from actcache.extraction.filling import fill
 from actcache.extraction.job import open_data, open_job
 from actcache.extraction.settings import EXTRACT_HELP, ExtractSettings
 from actcache.runtime.errors import ActcacheError, require_choice
 from actcache.runtime.folders import Folder, Location
 from actcache.runtime.identity import ModelIdentity
-from actcache.runtime.options import checks_options, public_names, settings_from, with_help
+from actcache.runtime.options import Names, checks_options, public_names, settings_from, with_help
 from actcache.runtime.ranks import Ranks
 from actcache.runtime.stages import StageSpec
 from actcache.store.cache import Cache
@@ -22,9 +23,9 @@ from actcache.store.proof import proved_readout
 from actcache.store.readout import Readout
 from actcache.tracing.backbone import Backbone
 from actcache.tracing.checkpoint import Checkpoint
-from actcache.tracing.generation import generation_options
+from actcache.tracing.generation import generation_options, stop_tokens
 from actcache.tracing.padded import PaddedBatch, pad_records
-from actcache.tracing.settings import MODEL_HELP, PROCESSOR_HELP, ModelSettings
+from actcache.tracing.settings import MODEL_HELP, PROCESSOR_HELP, TEMPLATE_HELP, ModelSettings
 from actcache.tracing.sites import Sites
 
 Records = Mapping[str, Any] | str | Iterable[Any]
@@ -35,7 +36,7 @@ records: One record or several. A record is a dict with `text`, `prompt` or `mes
 
 
 @checks_options
-@with_help(loading=MODEL_HELP)
+@with_help(loading=MODEL_HELP, template=TEMPLATE_HELP)
 def load_model(
     name: Location,
     *,
@@ -44,12 +45,14 @@ def load_model(
     device: str | None = None,
     device_map: str | Mapping[str, Any] | None = None,
     processor: Mapping[str, Any] | None = None,
+    template: Mapping[str, Any] | None = None,
 ) -> "Model":
     """Load a language or vision-language model, and prove that its readout gives its own logits.
 
     Args:
         name: A Hub id or a folder. No remote code is run.
         {loading}
+        {template}
 
     Example:
         >>> model = actcache.load_model("HuggingFaceTB/SmolVLM-256M-Instruct", processor={"do_image_splitting": False})
@@ -82,6 +85,7 @@ class Model(Backbone):
         self.batch: PaddedBatch | None = None
         """The records of the latest `trace` or `generate`."""
         self._generated: Tensor | None = None
+        self._stops: set[int] = set()
         self.notice_edits()
         proved_readout(self)
 
@@ -127,13 +131,19 @@ class Model(Backbone):
         return self.envoy.output.logits
 
     @checks_options
-    @with_help(records=RECORDS_HELP, extracting=EXTRACT_HELP, processor=PROCESSOR_HELP)
+    @with_help(records=RECORDS_HELP, extracting=EXTRACT_HELP, processor=PROCESSOR_HELP, template=TEMPLATE_HELP)
     def capture(
         self,
         records: Records,
         *,
         positions: str = ExtractSettings.positions,
         stages: StageSpec = None,
+        sites: Names = ExtractSettings.sites,
+        store: str = ExtractSettings.store,
+        generate: int | None = None,
+        temperature: float = ExtractSettings.temperature,
+        top_p: float = ExtractSettings.top_p,
+        seed: int = ExtractSettings.seed,
         prefill: str | None = None,
         columns: Mapping[str, str] | None = None,
         subset: str | None = None,
@@ -144,6 +154,7 @@ class Model(Backbone):
         compress: bool = False,
         overwrite: bool = False,
         processor: Mapping[str, Any] | None = None,
+        template: Mapping[str, Any] | None = None,
     ) -> Cache:
         """Trace records into a cache in memory, which any lens reads.
 
@@ -151,6 +162,7 @@ class Model(Backbone):
             {records}
             {extracting}
             {processor}
+            {template}
 
         Example:
             >>> h = model.capture("The capital of France is", positions="last").states(8)
@@ -159,7 +171,7 @@ class Model(Backbone):
         listed = _several(records)
         # A generator, since a list of strings that end in ".txt" would be taken for files.
         source = open_data((each for each in listed) if _are_texts(listed) else listed, settings)
-        with open_job(self, source, settings, ModelSettings(processor=processor)) as job:
+        with open_job(self, source, settings, ModelSettings(processor=processor, template=template)) as job:
             return fill(job, CacheOutput(Folder.in_memory("the capture")), Ranks(), bundled=False)
 
     @checks_options
@@ -208,6 +220,7 @@ class Model(Backbone):
             >>> model.replies()
         """
         options = generation_options(self.module, generation | {"max_new_tokens": max_new_tokens})
+        self._stops = stop_tokens(self.module, generation.get("eos_token_id"))
         inputs = self._begin(records, prefill, pixels=True).inputs
         inputs = {name: value for name, value in inputs.items() if name != "position_ids"}
 
@@ -236,6 +249,8 @@ class Model(Backbone):
     def replies(self, ids: Int[Tensor, "records tokens"] | None = None) -> list[str]:
         """The text that the latest `generate` added to each record.
 
+        Each remembers its tokens. As the last of a record's `messages`, it is traced as exactly what the model said.
+
         Args:
             ids: That block's `tracer.result`. The model keeps it, so it need not be given.
 
@@ -246,7 +261,13 @@ class Model(Backbone):
         if ids is None:
             raise ActcacheError("there is no reply yet; ask after the `with model.generate(...)` block has ended")
         added = ids[:, self._latest().inputs["input_ids"].shape[1] :]
-        return [self.checkpoint.encoder.tokenizer.decode(row) for row in added.tolist()]
+        replies: list[str] = []
+        for row in added.tolist():
+            end = next((place + 1 for place, token in enumerate(row) if token in self._stops), len(row))
+            reply = Reply(self.checkpoint.encoder.tokenizer.decode(row[:end]))
+            reply.ids = row[:end]
+            replies.append(reply)
+        return replies
 
     def _begin(self, records: Records, prefill: str | None, pixels: bool) -> PaddedBatch:
         self.batch = pad_records(self, _several(records), prefill, pixels=pixels)

@@ -108,7 +108,7 @@ def _calls(size):
         "floor, copy them": lambda: (shutil.rmtree("copied"), shutil.copytree("parts", "copied")),
         "open": lambda: actcache.open("parts"),
         "open and select": lambda: actcache.open("parts").select(split="a", role="user"),
-        "floor, read one stage's files": read("parts/*/states/c.1.*"),
+        "floor, read one stage's files": read("parts/*/stage/c.1.*"),
         "states": lambda: cache.states(1),
         "lenses.load": lambda: actcache.lenses.load("lens"),
         "floor, the unembedding's product": lambda: multiply(h, unembedding.T),

@@ -72,7 +72,9 @@ class Loop:
             if features is None:
                 features = self.plain.get_image_features(inputs.pixel_values, inputs.pixel_attention_mask).pooler_output
             embeddings.append(self.plain.get_input_embeddings()(inputs.input_ids))
-            embeddings[-1][inputs.input_ids == self.plain.config.image_token_id] = torch.cat(list(features)).flatten(0, -2)
+            embeddings[-1][inputs.input_ids == self.plain.config.image_token_id] = torch.cat(list(features)).flatten(
+                0, -2
+            )
         self.recipient, self.donor = embeddings
 
     def hook(self, cell, edit):

@@ -8,7 +8,7 @@ import click
 import actcache
 from actcache.cli import options
 from actcache.cli.tables import print_table
-from actcache.runtime.stages import format_stages
+from actcache.runtime.stages import STORES, describe_sites, format_stages
 
 SKIPPED_SHOWN = 5
 
@@ -30,6 +30,10 @@ def info(cache: str, as_json: bool) -> None:
     settings = facts["settings"]
     skipped = facts["skipped"]
     prefill_origin = ", the model's own lead-in" if facts["prefill_found"] else ""
+    template = (settings.get("template options") or {}) | (settings.get("template arguments") or {})
+    replies = settings.get("generate")
+    size = decimal(facts["state_bytes"])
+    stored_as = facts["dtype"] + (", stored as int8" if facts["store"] == "int8" else "")
     roles = ", ".join(f"{count:,} {role}" for role, count in facts["roles"].items())
     rows = {
         "model": facts["model"],
@@ -40,10 +44,12 @@ def info(cache: str, as_json: bool) -> None:
         "tokens": f"{facts['tokens']:,} ({roles})",
         "positions": settings["positions"],
         "prefill": settings["prefill"] and repr(settings["prefill"]) + prefill_origin,
-        "template": settings.get("template options") and json.dumps(settings["template options"]),
+        "template": template and json.dumps(template),
+        "replies": replies and f"{json.dumps(replies)}; {facts['finished_replies'] or 0:,} finished",
         "processor": settings["processor"] and json.dumps(settings["processor"]),
         "stages": format_stages(facts["stages"]),
-        "states": f"{facts['width']:,} wide in {facts['dtype']}: {decimal(facts['state_bytes'])}",
+        **{site: f"layers {format_stages(stored['layers'])}" for site, stored in facts["sites"].items()},
+        "states": f"{facts['nodes']:,} distinct, {facts['width']:,} wide in {stored_as}: {size}",
         "skipped": skipped and f"{len(skipped):,} (--json lists all)",
     }
     shown = [(name, value) for name, value in rows.items() if value]
@@ -74,6 +80,8 @@ def verify(cache: str, repair: bool) -> None:
 @click.argument("source", metavar="SRC")
 @click.argument("target", metavar="DST")
 @options.stages
+@click.option("--sites", metavar="LIST", help="Any of stage,attention,mlp,head.  [default: all that are stored]")
+@click.option("--store", type=click.Choice(STORES), help="int8 halves the size.  [default: as the source]")
 @options.overwrite
 def copy(source: str, target: str, **settings: Any) -> None:
     """Copy a cache, or what a fit of some stages needs, and verify it. Run it again to resume.
@@ -81,5 +89,5 @@ def copy(source: str, target: str, **settings: Any) -> None:
     Example: actcache copy s3://bucket/cache runs/cache --stages 20,24
     """
     cache = actcache.copy(source, target, **settings)
-    click.echo(f"{target} holds {len(cache):,} tokens at stages {format_stages(cache.stages)}")
+    click.echo(f"{target} holds {len(cache):,} tokens at {describe_sites(cache.sites)}")
     click.echo("A cache holds the model's unembedding and the dataset's text. Share it only where you may share those.")

@@ -10,7 +10,7 @@ import actcache
 from actcache.cli import options
 from actcache.cli.tables import print_table
 from actcache.extraction.settings import DOCUMENT_WINDOW, POSITIONS, ExtractSettings
-from actcache.runtime.stages import format_stages
+from actcache.runtime.stages import STORES, describe_sites
 
 if TYPE_CHECKING:
     from actcache.extraction.sizing import Preview
@@ -22,6 +22,12 @@ if TYPE_CHECKING:
 @click.option("-o", "--out", metavar="CACHE", help="Where to write the cache.  [required unless --dry-run]")
 @click.option("--positions", type=click.Choice(POSITIONS), default=ExtractSettings.positions)
 @options.stages
+@click.option("--sites", metavar="LIST", default=ExtractSettings.sites, help="Any of stage,attention,mlp,head.")
+@click.option("--store", type=click.Choice(STORES), default=ExtractSettings.store, help="int8 halves bfloat16.")
+@click.option("--generate", type=int, metavar="N", help="Let the model reply in up to N tokens, and store those too.")
+@click.option("--temperature", type=float, default=ExtractSettings.temperature, help="Of the reply. 0 is greedy.")
+@click.option("--top-p", type=float, default=ExtractSettings.top_p, help="Sample among this much of the probability.")
+@click.option("--seed", type=int, default=ExtractSettings.seed, help="Of sampling.")
 @click.option(
     "--column",
     "columns",
@@ -58,7 +64,7 @@ def extract(model: str, data: tuple[str, ...], out: str | None, dry_run: bool, *
         raise click.UsageError("Missing option '-o' / '--out'.")
     else:
         cache = actcache.extract(model, files, out, **settings)
-        click.echo(f"{out} holds {len(cache):,} tokens at stages {format_stages(cache.stages)}")
+        click.echo(f"{out} holds {len(cache):,} tokens at {describe_sites(cache.sites)}")
 
 
 def _print_preview(preview: "Preview") -> None:
@@ -72,8 +78,9 @@ def _print_preview(preview: "Preview") -> None:
     click.echo(f"Example {preview.example_id!r} has {len(preview.example):,} tokens:")
     print_table(["role", "stored", "tokens"], rows)
     click.echo(
-        f"{preview.examples:,} examples, about {preview.tokens:,} tokens at stages "
-        f"{format_stages(preview.stages)} in {preview.dtype}: about {decimal(preview.bytes)} on disk"
+        f"{preview.examples:,} examples, about {preview.tokens:,} tokens at "
+        f"{describe_sites({'stage': preview.stages} | preview.sites)} in {preview.dtype}: "
+        f"about {decimal(preview.bytes)} on disk"
     )
     if preview.note:
         click.echo(preview.note)

@@ -1,6 +1,8 @@
 """Options that several commands share."""
 
 import json
+import math
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +35,22 @@ def output(what: str, metavar: str) -> Any:
 
 
 def selected(location: str, where: dict[str, list[str]]) -> "Cache":
-    return actcache.open(location).select(**where)
+    """`NAME!=VALUE` leaves rows out, and `LOW..HIGH` is a range that includes both ends."""
+    conditions = {name: _range(values) or values for name, values in where.items()}
+    view = actcache.open(location).select(**{name: each for name, each in conditions.items() if name[-1] != "!"})
+    for name, wanted in conditions.items():
+        if name[-1] == "!":
+            view = view.exclude(**{name[:-1]: wanted})
+    return view
+
+
+def _range(values: list[str]) -> slice | None:
+    number = r"(-?[0-9]+(?:\.[0-9]+)?)?"
+    bounds = re.fullmatch(rf"{number}\.\.{number}", ",".join(values))
+    if not bounds or not any(bounds.groups()):
+        return None
+    low, high = (bound and float(bound) for bound in bounds.groups())
+    return slice(low, None if high is None else math.nextafter(float(high), math.inf))
 
 
 def _setting(text: str) -> Any:
@@ -50,6 +67,13 @@ processor = click.option(
     metavar="KEY=VALUE",
     callback=pairs(_setting),
     help="A setting of the image processor, as in do_image_splitting=false.",
+)
+template = click.option(
+    "--template",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=pairs(_setting),
+    help="An argument of the chat template, as in enable_thinking=false.",
 )
 dtype = click.option("--dtype", type=click.Choice(DTYPES), default=ModelSettings.dtype)
 revision = click.option("--revision", help="The model's branch, tag or commit.")
@@ -71,12 +95,12 @@ where = click.option(
     multiple=True,
     metavar="COLUMN=VALUE[,VALUE]",
     callback=pairs(lambda values: values.split(",")),
-    help="Use only these examples or tokens. Repeat it to require several columns.",
+    help="Use only these examples or tokens; repeat it for more columns. Also COLUMN!=VALUE, COLUMN=3..9, COLUMN=null.",
 )
 
 
 def tracing(command: Any) -> Any:
     """The options of every command that loads a model and traces records."""
-    for option in reversed([prefill, dtype, processor, revision, device, device_map, batch_tokens]):
+    for option in reversed([prefill, dtype, processor, template, revision, device, device_map, batch_tokens]):
         command = option(command)
     return command

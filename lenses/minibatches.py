@@ -12,11 +12,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from actcache.runtime.scratch import scratch_array
 from actcache.runtime.threads import map_ahead
 from actcache.store.cache import Cache
-from actcache.store.chunks import STORED_AS
-from actcache.store.tensors import to_tensor
 
 
 def stored_blocks(cache: Cache, stage: int, size: int) -> Iterator[tuple[np.ndarray, Float[Tensor, "tokens d"]]]:
@@ -35,9 +32,7 @@ def subsample(cache: Cache, limit: int, seed: int) -> Cache:
 
 def hold_stage(cache: Cache, stage: int) -> Float[Tensor, "tokens d"]:
     """A stage's states, ready for random access."""
-    shape = len(cache), cache.header.model.width
-    array = scratch_array(shape, STORED_AS[cache.header.dtype])
-    return to_tensor(cache.read_into(array, stage))
+    return cache.read("stage", stage, spill=True)
 
 
 def minibatch_rows(count: int, size: int, steps: int, seed: int) -> Iterator[Int[Tensor, "size"]]:

@@ -83,13 +83,22 @@ def test_a_page_runs(page, tutorial, tmp_path, monkeypatch):
     follow(page)
 
 
-@pytest.mark.parametrize(("dtype", "compress"), [("float32", False), ("bfloat16", True)])
-def test_zarr_alone_reads_what_actcache_reads(dtype, compress, loaded, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("dtype", "options"), [("float32", {}), ("bfloat16", {"compress": True}), ("float32", {"store": "int8"})]
+)
+def test_zarr_alone_reads_what_actcache_reads(dtype, options, loaded, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for count in (10, 30):
-        cache = actcache.extract(loaded("llama", dtype), sentences(count), "runs/cache", stages=[2], compress=compress)
-    exec(blocks("docs/cache.md")[-1][1], variables := {})
-    assert np.array_equal(variables["states"], cache.states(2).float().numpy())
+        cache = actcache.extract(
+            loaded("llama", dtype), sentences(count), "runs/cache", stages=[2], sites="stage,mlp", **options
+        )
+    for site, layer in (("stage", 2), ("stage", 4), ("mlp", 2)):
+        program = blocks("docs/cache.md")[-1][1].replace('"stage", header["stages"][0]', f"{site!r}, {layer}")
+        exec(program, variables := {})
+        expected = cache.states(layer, site=site).float().numpy()
+        assert np.allclose(variables["states"], expected, rtol=0, atol=1e-5 if "store" in options else 0)
+    # Where a program for format 1 looks, so that it fails and does not misread.
+    assert not list(Path("runs/cache").glob("parts/*/states"))
 
 
 def test_links_lead_somewhere():

@@ -21,6 +21,19 @@ class Turn(NamedTuple):
     """Texts, with None wherever the example's next image goes."""
 
 
+class Reply(str):
+    """A model's reply, which remembers its tokens. As a chat's last message it is traced as exactly those."""
+
+    ids: list[int]
+
+
+def reply_ids(messages: list[Any]) -> list[int] | None:
+    """Of a chat that `parse_chat` has accepted, if it ends with such a reply."""
+    items = _content_items(messages[-1]) if len(messages) > 1 and messages[-1]["role"] == "assistant" else []
+    text = items[0].get("text") if len(items) == 1 else None
+    return text.ids if isinstance(text, Reply) else None
+
+
 def parse_chat(
     messages: list[Any], own_images: list[ImageFile], find_image: Callable[[Any], ImageFile]
 ) -> tuple[list[Turn], list[ImageFile]]:

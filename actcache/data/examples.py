@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from actcache.data.chats import Turn, is_given, parse_chat, require_text
+from actcache.data.chats import Turn, is_given, parse_chat, reply_ids, require_text
 from actcache.data.choices import Choices, parse_choices
 from actcache.data.fields import (
     CONTENT,
@@ -42,6 +42,8 @@ class Example:
     choices: Choices | None = None
     passage: bool = False
     """Whether it is the text before a word, of which only the last state is wanted."""
+    reply_ids: list[int] | None = None
+    """The tokens of its last message, if that came straight from a model."""
 
     @property
     def texts(self) -> list[str]:
@@ -58,7 +60,8 @@ class Example:
         columns = {name: value for name, value in self.columns.items() if name not in (*IMAGES, "messages")}
         # A group that merely repeats a passage's document counts as none given, which is the digest of its text.
         group = self.subjects[-1] if self.passage and self.group == self.subjects[0] else self.group
-        return digest_json([self.id, group, self.turns, self.raw, self.image_key, columns])
+        content = [self.id, group, self.turns, self.raw, self.image_key, columns]
+        return digest_json([*content, self.reply_ids] if self.reply_ids else content)
 
     def window(self, number: int, text: str) -> "Example":
         """A piece of this raw text, as an example of the same group."""
@@ -125,6 +128,7 @@ def _parse(fields: dict[str, Any], number: int, place: str, find_image: Callable
         columns={name: _as_json(value) for name, value in fields.items() if name not in ("id", "example_id", "group")},
         subjects=subjects,
         choices=choices,
+        reply_ids=reply_ids(as_list(fields[content])) if content == "messages" else None,
     )
 
 

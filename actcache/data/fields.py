@@ -22,7 +22,7 @@ UNAPPLIED = {
     "system": "put it into `messages`",
     "system_prompt": "put it into `messages`",
     "tools": "describe them in `messages`",
-    "chat_template_kwargs": "put their effect into `messages`",
+    "chat_template_kwargs": "pass them in --template",
     "min_pixels": "pass it in --processor",
     "max_pixels": "pass it in --processor",
     "video": "give its frames as `images`",

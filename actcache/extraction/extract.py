@@ -7,11 +7,11 @@ from actcache.data.sources import Data
 from actcache.extraction.job import open_data, open_job
 from actcache.extraction.settings import DATA_HELP, EXTRACT_HELP, ExtractSettings
 from actcache.runtime.folders import Location
-from actcache.runtime.options import checks_options, settings_from, with_help
+from actcache.runtime.options import Names, checks_options, settings_from, with_help
 from actcache.runtime.ranks import together
 from actcache.runtime.stages import StageSpec
 from actcache.store.output import CacheOutput
-from actcache.tracing.settings import MODEL_HELP, ModelSettings
+from actcache.tracing.settings import MODEL_HELP, TEMPLATE_HELP, ModelSettings
 
 if TYPE_CHECKING:
     from actcache.extraction.sizing import Preview
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @checks_options
-@with_help(data=DATA_HELP, extracting=EXTRACT_HELP, loading=MODEL_HELP)
+@with_help(data=DATA_HELP, extracting=EXTRACT_HELP, loading=MODEL_HELP, template=TEMPLATE_HELP)
 def extract(
     model: "Backbone | Location",
     data: Data,
@@ -28,6 +28,12 @@ def extract(
     *,
     positions: str = ExtractSettings.positions,
     stages: StageSpec = None,
+    sites: Names = ExtractSettings.sites,
+    store: str = ExtractSettings.store,
+    generate: int | None = None,
+    temperature: float = ExtractSettings.temperature,
+    top_p: float = ExtractSettings.top_p,
+    seed: int = ExtractSettings.seed,
     prefill: str | None = None,
     columns: Mapping[str, str] | None = None,
     subset: str | None = None,
@@ -42,15 +48,17 @@ def extract(
     device: str | None = None,
     device_map: str | Mapping[str, Any] | None = None,
     processor: Mapping[str, Any] | None = None,
+    template: Mapping[str, Any] | None = None,
 ) -> "Cache":
     """Trace a model over data into a cache, or finish or extend the cache that is there, and open it.
 
     Args:
-        model: A `Model`, a Hub id or a folder. A loaded one takes only `processor` of the last five options.
+        model: A `Model`, a Hub id or a folder. A loaded one has its own revision, dtype and devices.
         {data}
         out: The cache's path or fsspec URL. A cache that is resumed keeps its own dtype and prefill.
         {extracting}
         {loading}
+        {template}
 
     Example:
         >>> cache = actcache.extract("openai-community/gpt2", "texts.jsonl", "runs/cache", stages=[4, 8])
@@ -67,13 +75,19 @@ def extract(
 
 
 @checks_options
-@with_help(data=DATA_HELP, extracting=EXTRACT_HELP, loading=MODEL_HELP)
+@with_help(data=DATA_HELP, extracting=EXTRACT_HELP, loading=MODEL_HELP, template=TEMPLATE_HELP)
 def preview(
     model: "Backbone | Location",
     data: Data,
     *,
     positions: str = ExtractSettings.positions,
     stages: StageSpec = None,
+    sites: Names = ExtractSettings.sites,
+    store: str = ExtractSettings.store,
+    generate: int | None = None,
+    temperature: float = ExtractSettings.temperature,
+    top_p: float = ExtractSettings.top_p,
+    seed: int = ExtractSettings.seed,
     prefill: str | None = None,
     columns: Mapping[str, str] | None = None,
     subset: str | None = None,
@@ -88,6 +102,7 @@ def preview(
     device: str | None = None,
     device_map: str | Mapping[str, Any] | None = None,
     processor: Mapping[str, Any] | None = None,
+    template: Mapping[str, Any] | None = None,
 ) -> "Preview":
     """What `extract` would store with the same options, without loading weights or writing anything.
 
@@ -96,6 +111,7 @@ def preview(
         {data}
         {extracting}
         {loading}
+        {template}
 
     Returns:
         The numbers of `examples`, `tokens` and `bytes`, and one `example` as (text, role, stored) for each token.

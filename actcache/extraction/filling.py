@@ -6,11 +6,15 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 from rich.filesize import decimal
 
 from actcache.extraction.job import Job
+from actcache.extraction.leads import last_with_lead, score_leads
 from actcache.extraction.pools import encode_pool, gather_pools
+from actcache.extraction.replies import Replier
 from actcache.extraction.rows import stored_examples_of
+from actcache.extraction.sites import stored_sites
 from actcache.extraction.sizing import measure
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder
@@ -47,7 +51,12 @@ def fill(job: Job, output: CacheOutput, ranks: Ranks, bundled: bool = True) -> C
     prefill = _known_prefill(job, output.continued)
     if output.continued:
         assert prefill
-        known = {"stages": job.stages, "dtype": job.checkpoint.dtype, "tokenizer": _tokenizer_digest(job)}
+        known = {
+            "stages": job.stages,
+            "store": job.settings.store,
+            "dtype": job.checkpoint.dtype,
+            "tokenizer": _tokenizer_digest(job),
+        }
         output.continued.require_recipe(_settings(job, prefill) | known, output.folder)
         index.mark_done(stored_examples(output.folder, output.continued), str(output.folder))
     if not output.replaces:  # Otherwise, only the weights can tell how much is left to do.
@@ -69,6 +78,8 @@ def fill(job: Job, output: CacheOutput, ranks: Ranks, bundled: bool = True) -> C
         tokenizer=_tokenizer_digest(job),
         libraries=LIBRARIES,
         prefill_found=prefill.found,
+        sites=stored_sites(job, model),
+        store=job.settings.store,
     )
     if output.continued:
         output.continued.require_same(header, output.folder)
@@ -120,6 +131,8 @@ def _settings(job: Job, prefill: Prefill) -> dict[str, Any]:
         "positions": job.settings.positions,
         "prefill": prefill.text,
         "template options": prefill.template_options,
+        "template arguments": encoder.chat.arguments or None,
+        "generate": job.settings.replies,
         "processor": encoder.options,
         "image processor": encoder.image_settings,
         "chat template": encoder.chat.template,
@@ -153,14 +166,24 @@ def _join_ranks(job: Job, folder: Folder, header: Header, manifest: Manifest, ra
 def _trace(job: Job, model: Backbone, prefill: Prefill, features: ImageFeatures, writer: Writer, ranks: Ranks) -> None:
     settings = job.settings
     encode = partial(encode_pool, encoder=job.checkpoint.encoder, settings=settings, prefill=prefill)
-    sites = [Site("stage", stage) for stage in job.stages]
+    sites = [Site(kind, layer) for kind, layer in writer.header.stored_sites]
+    scores_leads = settings.positions == "last" and not settings.generate
+
+    def kept_positions(prompt: Prompt, _: object) -> np.ndarray:
+        return prompt.positions(settings.positions)
+
     with progress("extract", job.index.count_pending(), "examples", ranks) as advance, writer:
         refuse = partial(_refuse, job, advance)
-        positions = partial(Prompt.positions, rule=settings.positions)
-        runner = Runner(model, sites, positions, refuse, settings.batch_tokens, features)
+        runner: Runner | Replier
+        if settings.generate:
+            runner = Replier(model, sites, settings, refuse, features)
+        else:
+            positions = last_with_lead if scores_leads else kept_positions
+            runner = Runner(model, sites, positions, refuse, settings.batch_tokens, features)
         for pool in map_ahead(encode, gather_pools(job.index.pending()), ahead=int(writer.overlap)):
             for batch in runner.run(pool.prompts):
-                writer.add(stored_examples_of(batch))
+                rows = score_leads(batch, proved_readout(model)) if scores_leads else ((each, {}) for each in batch)
+                writer.add(stored_examples_of(list(rows)))
                 advance(len(batch))
             for example, cause in pool.bad:
                 job.index.skip(example, cause)

@@ -15,8 +15,9 @@ from actcache.data.sources import Data, Source, open_source
 from actcache.extraction.settings import DOCUMENT_WINDOW, ExtractSettings
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Location
+from actcache.runtime.options import listed
 from actcache.runtime.signals import stopping_on_sigterm
-from actcache.runtime.stages import choose_stages
+from actcache.runtime.stages import SITE_KINDS, choose_stages
 from actcache.tracing.loading import checkpoint_loader, if_loaded
 from actcache.tracing.settings import ModelSettings
 
@@ -32,7 +33,14 @@ class Job:
     model: "Backbone | None"
     """If the caller has loaded it already."""
     stages: list[int]
+    layers: list[int]
+    """Those whose other sites are stored."""
     settings: ExtractSettings
+
+    @property
+    def inner_kinds(self) -> list[str]:
+        """The kinds of site that are stored, apart from stages."""
+        return [kind for kind in SITE_KINDS[1:] if kind in listed("sites", self.settings.sites)]
 
 
 def open_data(data: Data, settings: ExtractSettings) -> Source:
@@ -71,10 +79,20 @@ def open_job(
             )
         final = checkpoint().layers
         stages = choose_stages(settings.stages, range(final + 1), checkpoint().name, final)
+        kinds = listed("sites", settings.sites)
+        layers = [stage for stage in stages if stage < final]
+        if not layers and kinds != ["stage"]:
+            raise ActcacheError(f"stage {final} is after the last layer, and has no other site; choose more --stages")
+        if "stage" not in kinds:
+            stages = [final]
+        if settings.generate and settings.prefill is None:
+            settings = replace(settings, prefill="")
         if not index.passages:
             stages = sorted({*stages, final})
-        elif settings.prefill or settings.positions not in (ExtractSettings.positions, "last"):
-            raise ActcacheError("a passage is read at its own last token, so it takes no --prefill or --positions")
+        elif settings.prefill or settings.generate or settings.positions not in (ExtractSettings.positions, "last"):
+            raise ActcacheError(
+                "a passage is read at its own last token, so it takes no --prefill, --generate or --positions"
+            )
         else:
             settings = replace(settings, positions="last")
-        yield Job(index, checkpoint(), if_loaded(model), stages, settings)
+        yield Job(index, checkpoint(), if_loaded(model), stages, layers, settings)

@@ -47,8 +47,11 @@ def encode_pool(examples: list[Example], encoder: Encoder, settings: ExtractSett
         for example in sharing:
             try:
                 images = images or encoder.process_images(example.images)
-                prompt = encoder.encode(example, images, prefill, settings.window)
-                if not len(prompt.positions(settings.positions)):
+                if settings.generate:
+                    prompt = encoder.encode_open(example, images, prefill)
+                else:
+                    prompt = encoder.encode(example, images, prefill, settings.window)
+                if not (settings.generate or len(prompt.positions(settings.positions))):
                     raise ActcacheError(f"--positions {settings.positions} keeps none of its tokens")
                 pool.prompts.append(prompt)
             except ActcacheError as error:

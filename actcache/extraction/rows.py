@@ -13,17 +13,18 @@ from actcache.tracing.prompts import Prompt
 from actcache.tracing.runner import PromptStates
 
 
-def stored_examples_of(batch: list[PromptStates]) -> list[StoredExample]:
-    states = to_stored(batch[0].states)
+def stored_examples_of(batch: list[tuple[PromptStates, dict[str, object]]]) -> list[StoredExample]:
+    """Each prompt of the batch comes with any more fields of its example."""
+    states = to_stored(batch[0][0].states)
     return [
         StoredExample(
-            fields=_example_row(traced.prompt),
+            fields=_example_row(traced.prompt) | fields,
             tokens={name: column[traced.positions] for name, column in _token_rows(traced).items()},
             states=states,
             nodes=traced.nodes,
             thumbnails=traced.prompt.images.thumbnails if traced.prompt.images else {},
         )
-        for traced in batch
+        for traced, fields in batch
     ]
 
 
@@ -36,6 +37,8 @@ def _example_row(prompt: Prompt) -> dict[str, object]:
         "images": [image.digest for image in example.images],
         "subjects": example.subjects + (prompt.images.pixel_digests if prompt.images else []),
         "columns": json.dumps(example.columns, ensure_ascii=False),
+        "reply": prompt.reply,
+        "finished": prompt.finished,
     }
     if prompt.choices:
         row |= {name: getattr(prompt.choices, name) for name in CHOICE_COLUMNS}
@@ -57,5 +60,6 @@ def _token_rows(traced: PromptStates) -> dict[str, np.ndarray]:
         "causal": traced.causal,
         "next_token_id": np.append(np.where(predicts, prompt.ids[1:], -1), -1),
         "trainable": prompt.trainable(),
+        "generated": positions >= len(prompt) - prompt.generated,
         "prefix": prompt_prefixes(prompt.ids, prompt.roles, traced.causal, images, prompt.image_starts),
     }

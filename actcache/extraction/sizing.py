@@ -1,17 +1,25 @@
 """How large a cache will be, from a sample of its examples and without the model's weights."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
 
 from actcache.extraction.job import Job
-from actcache.extraction.pools import encode_pool
+from actcache.extraction.pools import encode_pool, gather_pools
+from actcache.extraction.settings import ExtractSettings
+from actcache.extraction.sites import expected_sites
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.text.roles import ROLES
-from actcache.store.header import BYTES_PER_VALUE
+from actcache.store.header import BYTES_PER_VALUE, stored_bytes
+from actcache.store.prefixes import prompt_prefixes
 from actcache.tracing.prompts import Prefill, Prompt
 
 # How many examples to encode. A rough look takes a sixteenth.
 SAMPLED_TEXTS = 1024
 SAMPLED_WITH_IMAGES = 64
+NEIGHBOURS = 96
 TABLE_BYTES_PER_EXAMPLE = 60
 TABLE_BYTES_PER_TOKEN = 10
 
@@ -29,6 +37,8 @@ class Preview:
     """One example's tokens, each as (text, role, whether it is stored)."""
     note: str | None = None
     """What only a real run can settle."""
+    sites: dict[str, list[int]] = field(default_factory=dict)
+    """The layers of each kind of site but stages."""
 
 
 def measure(job: Job, *, rough: bool) -> Preview:
@@ -43,6 +53,8 @@ def measure(job: Job, *, rough: bool) -> Preview:
     if settings.prefill is None and index.count_choice_examples():
         prefill = Prefill(found=True, template_options=checkpoint.encoder.chat.without_thinking)
         note = "A dry run has not looked for the model's lead-in to its answers, which a real run adds as the prefill."
+    if settings.generate:
+        note = "Every reply is counted at its greatest length."
     tokens = 0.0
     thumbnail_sizes = []
     shown: Prompt | None = None
@@ -51,7 +63,7 @@ def measure(job: Job, *, rough: bool) -> Preview:
         if pool.bad:
             index.skip(*pool.bad[0])
         for prompt in pool.prompts:
-            tokens += weight * len(prompt.positions(settings.positions))
+            tokens += weight * _most_rows(prompt, settings)
             if prompt.images:
                 thumbnail_sizes.append(sum(map(len, prompt.images.thumbnails.values())))
             if shown is None or (prompt.images and not shown.images):
@@ -59,8 +71,14 @@ def measure(job: Job, *, rough: bool) -> Preview:
     if shown is None and not rough:
         raise ActcacheError(f"no sampled record of {index.name} is usable; leave out --skip-bad to see why")
     examples = index.count_pending()
-    vectors = tokens * len(job.stages) + checkpoint.text_config.vocab_size
-    size = vectors * checkpoint.width * BYTES_PER_VALUE[checkpoint.dtype]
+    sites = expected_sites(job)
+    widths = [checkpoint.width for stage in job.stages if stage < checkpoint.layers]
+    widths += [math.prod(stored["shape"]) for stored in sites.values() for _ in stored["layers"]]
+    exact_bytes = checkpoint.width * BYTES_PER_VALUE[checkpoint.dtype]
+    node_bytes = sum(stored_bytes(width, checkpoint.dtype, settings.store) for width in widths)
+    node_bytes += exact_bytes * (checkpoint.layers in job.stages)
+    size = tokens * (1 if rough else _distinct_share(job, prefill)) * node_bytes
+    size += checkpoint.text_config.vocab_size * exact_bytes
     size += len(checkpoint.encoder.tokenizer.json)
     size += image_sets * sum(thumbnail_sizes) / max(len(thumbnail_sizes), 1)
     size += examples * TABLE_BYTES_PER_EXAMPLE + tokens * TABLE_BYTES_PER_TOKEN
@@ -73,7 +91,34 @@ def measure(job: Job, *, rough: bool) -> Preview:
         example_id=shown.example.id if shown else "",
         example=_describe_tokens(job, shown) if shown else [],
         note=note,
+        sites={kind: stored["layers"] for kind, stored in sites.items()},
     )
+
+
+def _most_rows(prompt: Prompt, settings: ExtractSettings) -> int:
+    replied = 0 if settings.positions == "last" else settings.generate or 0
+    return len(prompt.positions(settings.positions)) + replied
+
+
+def _distinct_share(job: Job, prefill: Prefill) -> float:
+    """Of the rows, the share that needs a node of its own. It is measured on neighbours, as a part would have them."""
+    settings = job.settings
+    examples = list(islice(next(gather_pools(job.index.pending()), []), NEIGHBOURS))
+    prompts = encode_pool(examples, job.checkpoint.encoder, settings, prefill).prompts
+    rows = sum(_most_rows(prompt, settings) for prompt in prompts)
+    prefixes = [np.empty(0, np.uint64)]
+    for prompt in prompts:
+        # PaliGemma's prompt attends both ways, so it shares nothing.
+        is_causal = not (
+            prompt.images and "token_type_ids" in prompt.token_types and not job.checkpoint.encoder.chat.template
+        )
+        images = [image.digest for image in prompt.example.images]
+        digests = prompt_prefixes(
+            prompt.ids, prompt.roles, np.full(len(prompt), is_causal), images, prompt.image_starts
+        )
+        prefixes.append(digests[prompt.positions(settings.positions)])
+    stored = np.concatenate(prefixes)
+    return 1 - (len(stored) - len(np.unique(stored))) / rows if rows else 1.0
 
 
 def _describe_tokens(job: Job, prompt: Prompt) -> list[tuple[str, str, bool]]:

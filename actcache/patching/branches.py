@@ -19,13 +19,15 @@ from torch import Tensor
 
 from actcache.patching.cells import Block, Cell, CleanRun, Patch, PatchesBySite, plain_final
 from actcache.runtime.errors import ActcacheError
+from actcache.runtime.stages import SITE_KINDS
 from actcache.tracing.attention import block_edges
 from actcache.tracing.backbone import Backbone, traced
 from actcache.tracing.checks import sample_siblings, unexplained_gap
 from actcache.tracing.features import ImageFeatures
+from actcache.tracing.inputs import DecoderInputs
 from actcache.tracing.prompts import Prompt
 from actcache.tracing.runner import LEAST_OCTAVE, Runner
-from actcache.tracing.sites import SITE_KINDS, Site
+from actcache.tracing.sites import Site
 from actcache.tracing.trunk import Branch, BranchBatch
 
 CHECKED_CELLS = 3
@@ -56,7 +58,9 @@ class Brancher:
         kept = sorted({*sites, *stages}, key=lambda site: site.order)
         self._slots = {site: slot for slot, site in enumerate(kept)}
         self._first_positions: dict[Prompt, int] = {}
-        self._runner = Runner(backbone, kept, self._kept_positions, _refuse, batch_tokens, features, trunks=True)
+        self._runner = Runner(
+            backbone, kept, self._kept_positions, _refuse, batch_tokens, features, trunks=True, on_device=True
+        )
         self._checked_shapes: dict[Any, bool] = backbone.learnt.setdefault("checked branches", {})
 
     def clean_runs(self, first_positions: dict[Prompt, int]) -> dict[Prompt, CleanRun]:
@@ -77,8 +81,9 @@ class Brancher:
         too_large = f"its {len(run.prompt):,} tokens do not fit in memory; use fewer image tokens, sites or layers"
         return self._runner.budget.run(pending, partial(self._attempt, run), lambda _: _refuse(run.prompt, too_large))
 
-    def _kept_positions(self, prompt: Prompt) -> np.ndarray:
-        return np.arange(self._first_positions.get(prompt, 0), len(prompt))
+    def _kept_positions(self, prompt: Prompt, inputs: DecoderInputs | None) -> np.ndarray:
+        first = self._first_positions.get(prompt, 0)
+        return np.arange(first if inputs is None else inputs.restarts[first], len(prompt))
 
     def _attempt(
         self, run: CleanRun, pending: list[NumberedCell]

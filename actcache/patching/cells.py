@@ -10,12 +10,13 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
+from actcache.runtime.stages import SITE_KINDS
 from actcache.tracing.attention import block_edges
 from actcache.tracing.backbone import Backbone
 from actcache.tracing.checks import nudge, plain_trace
 from actcache.tracing.prompts import Prompt
 from actcache.tracing.runner import PromptStates
-from actcache.tracing.sites import SITE_KINDS, Site
+from actcache.tracing.sites import Site
 
 
 class Patch(NamedTuple):

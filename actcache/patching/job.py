@@ -77,6 +77,7 @@ class Job:
             "model": {"name": self.checkpoint.name, "revision": self.checkpoint.revision, "weights": self.weights},
             "dtype": self.checkpoint.dtype,
             "processor": self.encoder.options,
+            "template": self.encoder.chat.arguments,
             "prefill": self.prefill.text,
             "template_options": self.prefill.template_options,
             "actcache": VERSION,

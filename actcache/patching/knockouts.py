@@ -20,12 +20,12 @@ from actcache.patching.job import PARTS, Advance, Job, Step, Tables, join_tables
 from actcache.patching.pairs import column
 from actcache.patching.places import POSITION, from_start, require_known
 from actcache.patching.results import Knockout, claim_result
-from actcache.patching.settings import JOB_HELP, OUT_HELP, KnockoutSettings, Metric, Names, listed
+from actcache.patching.settings import JOB_HELP, OUT_HELP, KnockoutSettings, Metric
 from actcache.patching.sweeps import PROMPTS_AT_ONCE
 from actcache.runtime.errors import ActcacheError, blaming
 from actcache.runtime.folders import Location
 from actcache.runtime.hashes import digest_json
-from actcache.runtime.options import checks_options, settings_from, with_help
+from actcache.runtime.options import Names, checks_options, listed, settings_from, with_help
 from actcache.runtime.ranks import together
 from actcache.runtime.scratch import scratch_folder
 from actcache.runtime.stages import StageSpec, choose_stages
@@ -34,7 +34,7 @@ from actcache.stats.splits import Origins
 from actcache.tracing.inputs import attention_windows, obeys_masks
 from actcache.tracing.loading import checkpoint_loader, if_loaded
 from actcache.tracing.prompts import Prompt
-from actcache.tracing.settings import MODEL_HELP, ModelSettings
+from actcache.tracing.settings import MODEL_HELP, TEMPLATE_HELP, ModelSettings
 from actcache.tracing.sites import Site
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 
 @checks_options
-@with_help(out=OUT_HELP, job=JOB_HELP, loading=MODEL_HELP)
+@with_help(template=TEMPLATE_HELP, out=OUT_HELP, job=JOB_HELP, loading=MODEL_HELP)
 def knockout(
     model: "Backbone | Location",
     records: Data | Mapping[str, Any],
@@ -61,11 +61,12 @@ def knockout(
     device: str | None = None,
     device_map: str | Mapping[str, Any] | None = None,
     processor: Mapping[str, Any] | None = None,
+    template: Mapping[str, Any] | None = None,
 ) -> Knockout:
     """Block the attention of one group of tokens to another, around each layer in turn, and see how the answer falls.
 
     Args:
-        model: A `Model`, a Hub id or a folder. A loaded one takes only `processor` of the last five options.
+        model: A `Model`, a Hub id or a folder. A loaded one has its own revision, dtype and devices.
         records: One record, a list of them, or a file. The answer is a multiple-choice record's correct label, or else
             its `answer` column, or else the model's own likeliest token.
         {out}
@@ -78,6 +79,7 @@ def knockout(
             probability.
         {job}
         {loading}
+        {template}
 
     Example:
         >>> result = actcache.patching.knockout(model, records, queries=["question", "last"], keys="image")

@@ -49,7 +49,7 @@ class Pair:
 def content_key(example: Example) -> str:
     """Equal for examples that the model, and the search for their groups of tokens, cannot tell apart."""
     named = [column(example, name) for name in ("question", "spans")]
-    return digest_json([example.turns, example.raw, example.image_key, example.choices, named])
+    return digest_json([example.turns, example.raw, example.image_key, example.choices, example.reply_ids, named])
 
 
 def column(example: Example, name: str) -> Any:

@@ -17,7 +17,6 @@ from actcache.patching.settings import (
     PAIRS_HELP,
     SWEEP_HELP,
     Metric,
-    Names,
     Pairs,
     Positions,
     StudySettings,
@@ -26,20 +25,22 @@ from actcache.patching.sweeper import Sweeper, check_sweep
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Location
 from actcache.runtime.hashes import digest_json
-from actcache.runtime.options import checks_options, settings_from, with_help
+from actcache.runtime.options import Names, checks_options, settings_from, with_help
 from actcache.runtime.ranks import together
 from actcache.runtime.scratch import scratch_folder
 from actcache.runtime.stages import StageSpec
 from actcache.stats.bootstrap import independent_units
 from actcache.tracing.loading import checkpoint_loader, if_loaded
-from actcache.tracing.settings import MODEL_HELP, ModelSettings
+from actcache.tracing.settings import MODEL_HELP, TEMPLATE_HELP, ModelSettings
 
 if TYPE_CHECKING:
     from actcache.tracing.backbone import Backbone
 
 
 @checks_options
-@with_help(pairs=PAIRS_HELP, out=OUT_HELP, sweeping=SWEEP_HELP, job=JOB_HELP, loading=MODEL_HELP)
+@with_help(
+    template=TEMPLATE_HELP, pairs=PAIRS_HELP, out=OUT_HELP, sweeping=SWEEP_HELP, job=JOB_HELP, loading=MODEL_HELP
+)
 def study(
     model: "Backbone | Location",
     pairs: Pairs,
@@ -61,6 +62,7 @@ def study(
     device: str | None = None,
     device_map: str | Mapping[str, Any] | None = None,
     processor: Mapping[str, Any] | None = None,
+    template: Mapping[str, Any] | None = None,
 ) -> Study:
     """Sweep pairs in both directions, where the model gets both answers right, with controls. It is `actcache patch`.
 
@@ -68,7 +70,7 @@ def study(
     together on the other half, beside random sets. Each update's direct effect on the answer is recorded.
 
     Args:
-        model: A `Model`, a Hub id or a folder. A loaded one takes only `processor` of the last five options.
+        model: A `Model`, a Hub id or a folder. A loaded one has its own revision, dtype and devices.
         {pairs}
         {out}
         {sweeping}
@@ -80,6 +82,7 @@ def study(
         seed: Of the two halves, the random donors and the random sets.
         {job}
         {loading}
+        {template}
 
     Example:
         >>> result = actcache.patching.study(model, "pairs.jsonl", "runs/patch", positions="groups")

@@ -1,14 +1,14 @@
 """The options of sweeps and knockouts. The command line shows these same defaults."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from actcache.data.sources import Data
 from actcache.runtime.errors import ActcacheError, require_choice, require_positive, require_seed
+from actcache.runtime.options import Names, listed
 from actcache.runtime.stages import StageSpec
 
-Names = str | Sequence[str]
 Positions = str | int | Iterable[str | int]
 Metric = Callable[[Any], Any]
 Pairs = Data | Mapping[str, Any]
@@ -81,12 +81,3 @@ class KnockoutSettings(JobSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(window=self.window)
-
-
-def listed(option: str, value: Positions) -> list[str]:
-    """One name, several, or several with commas between them, each once."""
-    several = value.split(",") if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
-    names = [str(each).strip() for each in several]
-    if not names or "" in names:
-        raise ActcacheError(f"--{option} has an empty name, or none")
-    return list(dict.fromkeys(names))

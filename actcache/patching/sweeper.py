@@ -13,8 +13,9 @@ from actcache.patching.groups import span_texts
 from actcache.patching.job import PARTS, Advance, Job
 from actcache.patching.pairs import Pair
 from actcache.patching.places import Alignment, Place, align, require_known
-from actcache.patching.settings import SITES, SweepSettings, listed
+from actcache.patching.settings import SITES, SweepSettings
 from actcache.runtime.errors import ActcacheError, blaming
+from actcache.runtime.options import listed
 from actcache.runtime.stages import choose_stages
 from actcache.tracing.checkpoint import Checkpoint
 from actcache.tracing.prompts import Prompt

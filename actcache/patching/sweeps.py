@@ -16,7 +16,6 @@ from actcache.patching.settings import (
     PAIRS_HELP,
     SWEEP_HELP,
     Metric,
-    Names,
     Pairs,
     Positions,
     SweepSettings,
@@ -24,13 +23,13 @@ from actcache.patching.settings import (
 from actcache.patching.sweeper import Sweeper, check_sweep, unaligned_rows, with_keys
 from actcache.runtime.folders import Location
 from actcache.runtime.hashes import digest_json
-from actcache.runtime.options import checks_options, settings_from, with_help
+from actcache.runtime.options import Names, checks_options, settings_from, with_help
 from actcache.runtime.ranks import together
 from actcache.runtime.scratch import scratch_folder
 from actcache.runtime.stages import StageSpec
 from actcache.stats.bootstrap import independent_units
 from actcache.tracing.loading import checkpoint_loader, if_loaded
-from actcache.tracing.settings import MODEL_HELP, ModelSettings
+from actcache.tracing.settings import MODEL_HELP, TEMPLATE_HELP, ModelSettings
 
 if TYPE_CHECKING:
     from actcache.tracing.backbone import Backbone
@@ -39,7 +38,9 @@ PROMPTS_AT_ONCE = 8
 
 
 @checks_options
-@with_help(pairs=PAIRS_HELP, out=OUT_HELP, sweeping=SWEEP_HELP, job=JOB_HELP, loading=MODEL_HELP)
+@with_help(
+    template=TEMPLATE_HELP, pairs=PAIRS_HELP, out=OUT_HELP, sweeping=SWEEP_HELP, job=JOB_HELP, loading=MODEL_HELP
+)
 def sweep(
     model: "Backbone | Location",
     pairs: Pairs,
@@ -58,13 +59,14 @@ def sweep(
     device: str | None = None,
     device_map: str | Mapping[str, Any] | None = None,
     processor: Mapping[str, Any] | None = None,
+    template: Mapping[str, Any] | None = None,
 ) -> Sweep:
     """Put each donor's values into its recipient's run, one site and place at a time, and see how the answer moves.
 
     Every cell is what a whole patched forward pass would give. `study` adds the controls that a paper needs.
 
     Args:
-        model: A `Model`, a Hub id or a folder. A loaded one takes only `processor` of the last five options.
+        model: A `Model`, a Hub id or a folder. A loaded one has its own revision, dtype and devices.
         {pairs}
         {out}
         {sweeping}
@@ -73,6 +75,7 @@ def sweep(
         contrast: Which pairs to use, if their `contrast` column has several values.
         {job}
         {loading}
+        {template}
 
     Example:
         >>> pair = {"recipient": "Paris is in", "donor": "Rome is in", "answers": ["France", "Italy"]}

@@ -3,12 +3,13 @@
 import difflib
 import inspect
 import textwrap
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from actcache.runtime.errors import ActcacheError
 
+Names = str | Sequence[str]
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -36,6 +37,15 @@ def suggestion(name: str, known: Collection[str]) -> str:
     """The remedy for an unknown name: the nearest known one, or else all of them."""
     nearest = difflib.get_close_matches(name, known, n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"it has {', '.join(known)}"
+
+
+def listed(option: str, value: str | int | Iterable[str | int]) -> list[str]:
+    """One name, several, or several with commas between them, each once."""
+    several = value.split(",") if isinstance(value, str) else value if isinstance(value, Iterable) else [value]
+    names = [str(each).strip() for each in several]
+    if not names or "" in names:
+        raise ActcacheError(f"--{option} has an empty name, or none")
+    return list(dict.fromkeys(names))
 
 
 def public_names(value: object) -> list[str]:

@@ -1,4 +1,4 @@
-"""Lists of stages as users write them: `0,8,20-28`. A negative stage counts back, and -1 is the final one."""
+"""Sites and stages as users name them. A list of stages is `0,8,20-28`, and -1 is the final one."""
 
 import operator
 import re
@@ -8,6 +8,9 @@ from numbers import Integral
 from actcache.runtime.errors import ActcacheError
 
 StageSpec = str | int | Iterable[int] | None
+# In the order in which a layer reaches them.
+SITE_KINDS = ("stage", "head", "attention", "mlp")
+STORES = ("exact", "int8")
 RANGE = re.compile(r"\s*(-?\d+)\s*(?:-\s*(-?\d+)\s*)?")
 
 
@@ -47,6 +50,11 @@ def format_stages(stages: Iterable[int]) -> str:
         else:
             runs.append([stage])
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def describe_sites(layers: dict[str, list[int]]) -> str:
+    """As in "stages 0-30, mlp 0-29"."""
+    return ", ".join(f"{'stages' if kind == 'stage' else kind} {format_stages(own)}" for kind, own in layers.items())
 
 
 def _from_start(stage: int, final: int) -> int:

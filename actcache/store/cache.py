@@ -1,7 +1,6 @@
 """Read a cache. Its tables need no torch, which is imported only when states or the readout are asked for."""
 
 import io
-from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -11,16 +10,15 @@ import pyarrow.compute as pc
 
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder, Location
-from actcache.runtime.options import checks_options, public_names
-from actcache.runtime.progress import notify
-from actcache.runtime.stages import StageSpec, choose_stage, choose_stages, format_stages
+from actcache.runtime.options import Names, checks_options, public_names, with_help
+from actcache.runtime.stages import StageSpec, format_stages
 from actcache.runtime.text.roles import TEXT_ROLES
-from actcache.runtime.threads import map_ahead
-from actcache.store.chunks import STORED_AS
-from actcache.store.contents import ChunkRead, Contents, parse_records
-from actcache.store.header import BYTES_PER_VALUE
+from actcache.store.contents import Contents
+from actcache.store.copying import copy_cache, narrowed
 from actcache.store.parts import CHOICE_COLUMNS, THUMBNAILS
-from actcache.store.selection import matching_rows
+from actcache.store.reporting import describe, joined_table
+from actcache.store.selection import as_mask, matching_rows
+from actcache.store.view import View
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -29,8 +27,18 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
     from torch import Tensor
 
-    from actcache.store.batches import Batches
+    from actcache.store.batches import Batches, Stream
     from actcache.store.readout import Readout
+
+SITE_HELP = """
+stage: One of `stages`, or for another site one of its layers. A negative one counts back from the last.
+site: One of `sites`. "head" has the shape [heads, head width] in place of [d].
+"""
+CONDITIONS_HELP = """
+mask: Any mask of this view's rows, as from NumPy, pandas, pyarrow or torch.
+**where: For a column of `tokens` or of `examples`: its value, None, a list of values, or a `range` or
+    `slice` of numbers. A value that occurs nowhere in the cache is an error.
+"""
 
 
 @checks_options
@@ -46,7 +54,36 @@ def open(location: "Location | Cache") -> "Cache":
     return location if isinstance(location, Cache) else Cache(Contents(Folder.at(location)))
 
 
-class Cache:
+@checks_options
+def copy(
+    source: "Cache | Location",
+    target: Location,
+    *,
+    stages: StageSpec = None,
+    sites: Names | None = None,
+    store: str | None = None,
+    overwrite: bool = False,
+) -> "Cache":
+    """Copy a cache, verify the copy and open it. An interrupted copy goes on when it is called again.
+
+    Args:
+        source: A whole cache, or its path or URL.
+        target: A path or URL.
+        stages: The stages and layers to copy, as in `[20, 24]` or "20-24". By default all. The final stage, which a
+            tuned lens needs, comes too.
+        sites: The kinds of site to copy. By default all.
+        store: "int8" rounds the copy to eight bits. By default it is stored as the source is.
+        overwrite: Replace another cache there. It stays until the copy is whole.
+
+    Example:
+        >>> actcache.copy("s3://bucket/cache", "runs/cache", stages=[20])
+    """
+    cache = open(source)
+    copy_cache(cache, target, narrowed(cache, stages, sites, store), overwrite)
+    return open(target)
+
+
+class Cache(View):
     """Residual states, one row per stored token, in the order of the data file; or a view of some rows.
 
     `actcache.open`, `actcache.extract` and `model.capture` make one. `select` and `take` give views, whose states and
@@ -58,28 +95,15 @@ class Cache:
     """
 
     PUBLIC = (
-        *("stages", "final_stage", "states", "batches", "select", "take", "rows"),
-        *("tokens", "examples", "choices", "groups", "skipped", "causal", "readout", "tokenizer", "thumbnails", "info"),
+        *("stages", "final_stage", "sites", "states", "batches", "stream", "pool", "select", "exclude", "take", "rows"),
+        *("tokens", "examples", "table", "choices", "groups", "skipped", "causal"),
+        *("readout", "tokenizer", "thumbnails", "info", "save"),
     )
     __dir__ = public_names
-
-    def __init__(self, contents: Contents, rows: np.ndarray | None = None) -> None:
-        self.contents = contents
-        self.header = contents.header
-        self.folder = contents.folder
-        self._view = rows
-
-    def __len__(self) -> int:
-        return self.contents.rows if self._view is None else len(self._view)
 
     def __repr__(self) -> str:
         stages = format_stages(self.stages)
         return f"<Cache {self.folder}: {len(self):,} tokens of {self.header.model.name}, stages {stages}>"
-
-    @cached_property
-    def rows(self) -> np.ndarray:
-        """Where this view's rows stand in the whole cache."""
-        return np.arange(len(self)) if self._view is None else self._view
 
     @property
     def stages(self) -> list[int]:
@@ -91,14 +115,19 @@ class Cache:
         """The input of the final norm, whose number is that of the model's layers. It is also stage -1."""
         return self.header.model.layers
 
+    @property
+    def sites(self) -> dict[str, list[int]]:
+        """Each kind of site that is stored, with its layers."""
+        return {site: list(self.header.layers_of(site)) for site in ("stage", *self.header.sites)}
+
     @cached_property
     def tokens(self) -> pa.Table:
-        """A row per state: example_id, position, token_id, role, last, causal, next_token_id, trainable."""
+        """A row per state: example_id, position, token_id, role, last, causal, next_token_id, trainable, generated."""
         return self.contents.tokens.take(self.rows)
 
     @cached_property
     def examples(self) -> pa.Table:
-        """A row per example that has a state here: example_id, group and the dataset's own columns.
+        """A row per example that has a state here: example_id, group, any reply, and the dataset's own columns.
 
         They come in the order of their first states. So in a view of one state an example, the rows are the states'.
         """
@@ -136,26 +165,25 @@ class Cache:
         return self.contents.tokenizer
 
     @checks_options
-    def states(self, stage: int) -> "Float[Tensor, 'tokens d']":
+    @with_help(site=SITE_HELP)
+    def states(self, stage: int, *, site: str = "stage") -> "Float[Tensor, 'tokens d']":
         """All of this view's states at a stage, in the dtype that the model computed them in.
 
         Args:
-            stage: One of `stages`. A negative one counts back from the final stage, which is -1.
+            {site}
 
         Example:
             >>> logits = cache.readout(cache.select(last=True).states(-1))
         """
-        from actcache.store.tensors import to_tensor
-
-        out = np.empty((len(self), self.header.model.width), STORED_AS[self.header.dtype])
-        return to_tensor(self.read_into(out, stage))
+        return self.read(site, stage)
 
     @checks_options
-    def batches(self, stage: int, size: int = 4096, seed: int = 0) -> "Batches":
+    @with_help(site=SITE_HELP)
+    def batches(self, stage: int, size: int = 4096, seed: int = 0, *, site: str = "stage") -> "Batches":
         """One shuffled pass as `(rows, states)` pairs, in bounded memory. `rows` index `self.tokens`.
 
         Args:
-            stage: One of `stages`.
+            {site}
             size: The rows of a batch. The last batch may have fewer.
             seed: Decides the order, with the cache's layout. Change it for each epoch.
 
@@ -165,24 +193,85 @@ class Cache:
         """
         from actcache.store.batches import Batches
 
-        return Batches(self.contents, self.rows, self.choose_stage(stage), size, seed)
+        return Batches(self.contents, self.rows, site, self.choose_layer(site, stage), size, seed)
 
-    def select(self, **where: Any) -> "Cache":
+    @checks_options
+    @with_help(site=SITE_HELP)
+    def stream(self, stage: int, size: int = 4096, seed: int = 0, *, site: str = "stage") -> "Stream":
+        """An endless iterator of shuffled float32 batches, as SAE trainers take. Each batch is the caller's own.
+
+        Args:
+            {site}
+            size: The rows of every batch. Each row comes once before any comes again.
+            seed: Decides the order, with the cache's layout.
+
+        Example:
+            >>> sae_lens.SAETrainer(config, sae, data_provider=cache.stream(20)).fit()
+        """
+        from actcache.store.batches import Stream
+
+        return Stream(self.contents, self.rows, site, self.choose_layer(site, stage), size, seed)
+
+    @checks_options
+    @with_help(site=SITE_HELP)
+    def pool(self, stage: int, how: str = "mean", *, site: str = "stage") -> "Float[Tensor, 'examples d']":
+        """One float32 vector for each row of `examples`, from that example's states in this view.
+
+        Args:
+            {site}
+            how: "mean", "sum", "max", or the "first" or "last" by position.
+
+        Example:
+            >>> replies = cache.select(generated=True)
+            >>> replies.pool(20), replies.examples["reply"]
+        """
+        from actcache.store.pooling import pool_examples
+
+        return pool_examples(self, site, stage, how)
+
+    @checks_options
+    def table(self, columns: Names | None = None) -> pa.Table:
+        """A row for each state: the columns of `tokens`, the `token` as text, and its example's columns.
+
+        Args:
+            columns: Which of the example's columns to join. By default all. One whose name is taken is called
+                `examples.NAME`.
+
+        Example:
+            >>> frame = cache.table().to_pandas()
+            >>> cache.select(frame.token == " cat").states(20)
+        """
+        return joined_table(self, columns)
+
+    @with_help(conditions=CONDITIONS_HELP)
+    def select(self, mask: "ArrayLike | None" = None, /, **where: Any) -> "Cache":
         """A view of the rows that meet every condition, in this view's order.
 
         Args:
-            **where: For a column of `tokens` or of `examples`, its value or a list of values. A value that occurs
-                nowhere in the cache is an error.
+            {conditions}
 
         Example:
-            >>> cache.select(role=["user", "assistant"], label_scheme="letters")
+            >>> cache.select(role=["user", "assistant"], label_scheme="letters", position=slice(5, None))
         """
-        keep = np.ones(len(self), bool)
-        for name, wanted in where.items():
-            keep &= matching_rows(self.contents, name, wanted)[self.rows]
+        keep = self._meeting(mask, where)
         if where and not keep.any():
             asked = " and ".join(f"{name}={wanted}" for name, wanted in where.items())
             raise ActcacheError(f"no row of {self.folder} has {asked}")
+        return self.take(keep)
+
+    @with_help(conditions=CONDITIONS_HELP)
+    def exclude(self, mask: "ArrayLike | None" = None, /, **where: Any) -> "Cache":
+        """A view of the rows that `select` would leave out.
+
+        Args:
+            {conditions}
+
+        Example:
+            >>> cache.exclude(position=0).exclude(next_token_id=None)
+        """
+        keep = ~self._meeting(mask, where)
+        if not keep.any():
+            raise ActcacheError(f"that leaves no row of {self.folder}")
         return self.take(keep)
 
     @checks_options
@@ -226,94 +315,26 @@ class Cache:
         Example:
             >>> cache.info()["settings"]["prefill"]
         """
-        header = self.header
-        roles = pc.value_counts(self._attention["role"]).to_pylist()
-        return {
-            "format_version": header.version,
-            "model": header.model.name,
-            "revision": header.model.revision,
-            "weights": header.model.weights,
-            "width": header.model.width,
-            "stages": self.stages,
-            "dtype": header.dtype,
-            "causal": self.causal,
-            "examples": len(self.example_numbers),
-            "groups": len(self.groups),
-            "tokens": len(self),
-            "roles": {role["values"]: role["counts"] for role in roles},
-            "state_bytes": len(self) * len(self.stages) * header.model.width * BYTES_PER_VALUE[header.dtype],
-            "parts": len(self.contents.parts),
-            "missing": self.contents.missing,
-            "skipped": self.skipped,
-            "settings": header.settings,
-            "prefill_found": header.prefill_found,
-            "libraries": header.libraries,
-        }
+        return describe(self, self._attention["role"], self.causal)
 
-    # The rest is for actcache's own fits and evaluations.
+    @checks_options
+    def save(self, location: Location, *, overwrite: bool = False) -> "Cache":
+        """Write a whole cache, such as a capture, and open it there. `actcache.copy` can also narrow it.
 
-    @property
-    def holds_passages(self) -> bool:
-        return bool(self.header.settings.get("passages"))
+        Args:
+            location: A path or URL.
+            overwrite: Replace another cache there.
 
-    @property
-    def example_of_row(self) -> np.ndarray:
-        """For each row, its example's number in the whole cache."""
-        return self.contents.example_of_row[self.rows]
+        Example:
+            >>> model.capture(records).save("runs/cache")
+        """
+        return copy(self, location, overwrite=overwrite)
 
-    @cached_property
-    def example_numbers(self) -> np.ndarray:
-        """In the order of their first rows here. An example comes again each time that one of its rows is repeated."""
-        examples = self.example_of_row
-        if (np.diff(self.rows) > 0).all():
-            return examples[np.diff(examples, prepend=-1) > 0]
-        order = np.argsort(self.rows, kind="stable")
-        ranked = self.rows[order]
-        repeats = np.empty(len(self), np.int64)
-        repeats[order] = np.arange(len(self)) - np.searchsorted(ranked, ranked)
-        _, firsts = np.unique(repeats * len(self.contents.examples) + examples, return_index=True)
-        return examples[np.sort(firsts)]
-
-    @property
-    def prefixes(self) -> np.ndarray:
-        """For each row, a digest of all that decides its state."""
-        return self.contents.prefixes[self.rows]
-
-    def records(self) -> Iterator[dict[str, Any]]:
-        """For each row, its example's own columns."""
-        return parse_records(self.contents.examples["columns"].take(self.example_of_row))
-
-    def in_groups(self, groups: list[str]) -> np.ndarray:
-        """For each row, whether its example is in one of the groups."""
-        inside = pc.is_in(self.contents.examples["group"], pa.array(groups, pa.string())).to_numpy()
-        return inside[self.example_of_row]
-
-    def read_into(self, out: np.ndarray, stage: int) -> np.ndarray:
-        """Fill an array, which may be memory-mapped, with the states in their stored encoding."""
-        stage = self.choose_stage(stage)
-
-        def fetch(chunk: ChunkRead) -> None:
-            out[chunk.places] = chunk.read(stage)
-
-        for _ in map_ahead(fetch, self.contents.chunk_reads(self.rows), self.folder.readers):
-            pass
-        return out
-
-    def blocks(self, size: int) -> list[np.ndarray]:
-        """This view's rows, for `take`, in blocks of at most `size` that each touch few chunks."""
-        order = np.concatenate([self.rows[:0], *(chunk.places for chunk in self.contents.chunk_reads(self.rows))])
-        return [order[start : start + size] for start in range(0, len(order), size)]
-
-    def choose_stage(self, stage: int) -> int:
-        return choose_stage(stage, self.stages, str(self.folder), self.final_stage)
-
-    def choose_stages(self, stages: StageSpec) -> list[int]:
-        return choose_stages(stages, self.stages, str(self.folder), self.final_stage)
-
-    def mention_if_unfinished(self) -> None:
-        if missing := self.contents.missing:
-            total = missing + len(self.contents.examples)
-            notify(f"{self.folder} is unfinished: {missing:,} of its {total:,} examples are not extracted yet")
+    def _meeting(self, mask: "ArrayLike | None", where: dict[str, Any]) -> np.ndarray:
+        keep = np.ones(len(self), bool) if mask is None else as_mask(mask, len(self))
+        for name, wanted in where.items():
+            keep = keep & matching_rows(self.contents, name, wanted)[self.rows]
+        return keep
 
     @cached_property
     def _attention(self) -> pa.Table:

@@ -12,14 +12,17 @@ from typing import Any
 import numpy as np
 
 # Zarr has no bfloat16, so its bits are stored as integers.
-STORED_AS = {"bfloat16": "<u2", "float16": "<f2", "float32": "<f4"}
-NAN = {"bfloat16": 0x7FC0, "float16": math.nan, "float32": math.nan}
+STORED_AS = {"bfloat16": "<u2", "float16": "<f2", "float32": "<f4", "int8": "i1"}
+# What Zarr's own reader gives for a missing chunk. No stored value is this.
+FILL = {"bfloat16": 0x7FC0, "float16": math.nan, "float32": math.nan, "int8": -128}
 CHECKSUM_BYTES = 4
 BLOSC: dict[str, Any] = {"cname": "zstd", "clevel": 1}
 
 
 @lru_cache(256)
-def array_metadata(shape: tuple[int, int, int], chunk_rows: int, dtype: str, compress: bool) -> bytes:
+def array_metadata(
+    shape: tuple[int, int, int], chunk_rows: int, dtype: str, compress: bool, layers: tuple[int, ...]
+) -> bytes:
     import zarr
     from zarr.codecs import BloscCodec, Crc32cCodec
 
@@ -29,16 +32,17 @@ def array_metadata(shape: tuple[int, int, int], chunk_rows: int, dtype: str, com
         shape=shape,
         chunks=(1, chunk_rows, shape[2]),
         dtype=STORED_AS[dtype],
-        fill_value=NAN[dtype],
+        fill_value=FILL[dtype],
         compressors=[BloscCodec(**BLOSC), Crc32cCodec()] if compress else [Crc32cCodec()],
         chunk_key_encoding={"name": "default", "separator": "."},
-        dimension_names=("stage", "row", "feature"),
+        dimension_names=("layer", "node", "feature"),
+        attributes={"layers": list(layers)},
     )
     return store["zarr.json"].to_bytes()
 
 
 class Chunk:
-    """A buffer for one chunk and its checksum. It serves a stage's chunks in turn, since fresh memory is slow."""
+    """A buffer for one chunk and its checksum. It serves a layer's chunks in turn, since fresh memory is slow."""
 
     def __init__(self, shape: tuple[int, int], dtype: str) -> None:
         size = math.prod(shape) * np.dtype(STORED_AS[dtype]).itemsize

@@ -27,20 +27,21 @@ if TYPE_CHECKING:
     from actcache.store.readout import Readout
 
 RECORDS_AT_ONCE = 256
+# Where very many rows share a chunk's nodes, it is read several times, so that one read stays small.
+MOST_ROWS_IN_A_READ = 8192
 
 
 class ChunkRead(NamedTuple):
     part: Part
     number: int
     offsets: np.ndarray
-    """Which of the chunk's rows are wanted."""
+    """Which of the chunk's nodes are wanted."""
     places: np.ndarray
     """Where each stands in the request."""
 
-    def read(self, stage: int) -> np.ndarray:
-        chunk = self.part.chunk(stage, self.number)
-        consecutive = (np.diff(self.offsets) == 1).all()
-        return chunk[self.offsets[0] : self.offsets[-1] + 1] if consecutive else chunk[self.offsets]
+    def read(self, site: str, layer: int) -> np.ndarray:
+        values = self.part.values(site, layer, self.number, self.offsets)
+        return values.reshape(len(values), *self.part.header.shape_of(site))
 
 
 class Contents:
@@ -80,6 +81,13 @@ class Contents:
         return np.arange(self.rows) + np.repeat(self._shifts, self._counts)
 
     @cached_property
+    def node_of_row(self) -> np.ndarray:
+        """Counted over all the parts."""
+        firsts = np.cumsum([0, *(part.nodes for part in self.parts)])
+        own = map_ahead(Part.node_of_row, self.parts, REQUESTS * self.folder.is_remote)
+        return np.concatenate([firsts[:0], *map(np.add, own, firsts)])[self._stored_row]
+
+    @cached_property
     def tokens(self) -> pa.Table:
         return self._concatenate(TOKENS, TOKEN_SCHEMA).take(self._stored_row)
 
@@ -96,7 +104,7 @@ class Contents:
 
     @cached_property
     def columns(self) -> pa.Table:
-        """Each example's id and group, then the dataset's own columns."""
+        """Each example's id and group, any reply, and then the dataset's own columns."""
         values: dict[str, list[Any]] = {}
         for number, record in enumerate(parse_records(self.examples["columns"])):
             for name, value in record.items():
@@ -104,24 +112,29 @@ class Contents:
                     values[name] = [None] * len(self.examples)
                 values[name][number] = value
         fixed = {name: self.examples[name] for name in ("example_id", "group")}
-        return pa.table(fixed | {name: _typed(column) for name, column in values.items()})
+        if self.header.settings.get("generate"):
+            fixed |= {name: self.examples[name] for name in ("reply", "finished")}
+        own = {f"original_{name}" if name in fixed else name: _typed(column) for name, column in values.items()}
+        return pa.table(fixed | own)
 
     def chunk_reads(self, rows: np.ndarray) -> Iterator[ChunkRead]:
-        """How to fetch the rows, touching each chunk once."""
-        wanted = self._stored_row[rows]
+        """How to fetch the rows, touching each chunk once, or as seldom as memory allows."""
+        wanted = self.node_of_row[rows]
         order = np.argsort(wanted, kind="stable")
         wanted = wanted[order]
         first = 0
         for part in self.parts:
-            edges = first + np.minimum(np.arange(part.chunk_count + 1) * part.chunk_rows, part.rows)
+            edges = first + np.append(np.arange(0, part.nodes, part.chunk_rows), part.nodes)
             cuts = np.searchsorted(wanted, edges)
             for number in np.flatnonzero(np.diff(cuts)).tolist():
-                run = slice(cuts[number], cuts[number + 1])
-                yield ChunkRead(part, number, wanted[run] - edges[number], order[run])
-            first += part.rows
+                reads = -(-(cuts[number + 1] - cuts[number]) // MOST_ROWS_IN_A_READ)
+                for turn in range(reads):
+                    run = slice(cuts[number] + turn, cuts[number + 1], reads)
+                    yield ChunkRead(part, number, wanted[run] - edges[number], order[run])
+            first += part.nodes
 
     def _concatenate(self, name: str, schema: pa.Schema) -> pa.Table:
-        tables = map_ahead(lambda part: part.table(name, schema.names), self.parts, REQUESTS * self.folder.is_remote)
+        tables = map_ahead(lambda part: part.columns(name, schema), self.parts, REQUESTS * self.folder.is_remote)
         return pa.concat_tables([schema.empty_table(), *tables])
 
 

@@ -1,8 +1,9 @@
 """What a cache says about itself: the attributes of its root group, written once and never changed."""
 
 import json
+import math
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +11,10 @@ from actcache.runtime.drafts import finish_publishing
 from actcache.runtime.errors import ActcacheError, DamageError, first_line
 from actcache.runtime.folders import Folder
 from actcache.runtime.hashes import digest_json
-from actcache.runtime.identity import ModelIdentity
+from actcache.runtime.identity import MOST_WIDTH, ModelIdentity, within
 from actcache.runtime.outputs import MARKERS
 from actcache.runtime.records import seal, unseal
+from actcache.runtime.stages import SITE_KINDS, STORES
 
 FORMAT_VERSION = 2
 GROUP_FILE = MARKERS["cache"]
@@ -35,17 +37,45 @@ class Header:
     libraries: dict[str, str]
     prefill_found: bool = False
     """Whether the prefill is the model's own lead-in, which only multiple-choice records get."""
+    sites: dict[str, dict[str, list[int]]] = field(default_factory=dict)
+    """For each kind of site but stages: its `layers`, and the `shape` of one token's values."""
+    store: str = STORES[0]
     version: int = FORMAT_VERSION
     """A cache keeps its format version when it is appended to or copied."""
 
     @property
+    def stored_sites(self) -> list[tuple[str, int]]:
+        """Each kind and layer, in the order in which the model reaches them."""
+        sites = [(kind, layer) for kind in ("stage", *self.sites) for layer in self.layers_of(kind)]
+        return sorted(sites, key=lambda site: (site[1], SITE_KINDS.index(site[0])))
+
+    def layers_of(self, site: str) -> list[int]:
+        return self.stages if site == "stage" else self.sites[site]["layers"]
+
+    def shape_of(self, site: str) -> list[int]:
+        return [self.model.width] if site == "stage" else self.sites[site]["shape"]
+
+    @property
+    def node_bytes(self) -> int:
+        """Of one token's values at every site."""
+        size = 0
+        for site, layer in self.stored_sites:
+            is_final = (site, layer) == ("stage", self.model.layers)
+            size += stored_bytes(math.prod(self.shape_of(site)), self.dtype, "exact" if is_final else self.store)
+        return size
+
+    @property
     def recipe(self) -> dict[str, Any]:
         """All but the model that two runs must share to write into one cache, under the names that errors use."""
-        return {"stages": self.stages, "dtype": self.dtype, "tokenizer": self.tokenizer} | self.settings
+        stored = {"stages": self.stages, "dtype": self.dtype, "tokenizer": self.tokenizer}
+        return stored | {"sites": self.sites, "store": self.store} | self.settings
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest_json({"model": self.model.weights} | self.recipe)
+        recipe = self.recipe
+        if self.version == 1:
+            del recipe["sites"], recipe["store"]
+        return digest_json({"model": self.model.weights} | recipe)
 
     def require_recipe(self, recipe: dict[str, Any], folder: Folder) -> None:
         """Refuse a run whose recipe, or the part of it that is known so far, is not this cache's."""
@@ -64,7 +94,7 @@ class Header:
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__ if name != "version"}
         fields["model"] = self.model.to_json()
         if self.version == 1:
-            del fields["prefill_found"], fields["model"]["unordered_weights"]
+            del fields["prefill_found"], fields["sites"], fields["store"], fields["model"]["unordered_weights"]
         try:
             write_group(folder, fields, self.version, replace=False)
         except FileExistsError:
@@ -79,12 +109,27 @@ class Header:
             fields, version = read_group(folder)
         except DamageError as error:
             raise DamageError(error.cause, HEADER_REMEDY) from None
-        with suppress(TypeError, KeyError):
+        with suppress(TypeError, KeyError, AttributeError):
             header = cls(ModelIdentity(**fields.pop("model")), **fields, version=version)
-            stages = sorted(set(header.stages) & set(range(header.model.layers + 1)))
-            if stages and header.stages == stages and header.dtype in BYTES_PER_VALUE:
+            if header._plausible():
                 return header
-        raise DamageError(f"{folder}/{GROUP_FILE} declares a model, stages or a dtype that no cache can have")
+        raise DamageError(f"{folder}/{GROUP_FILE} declares a model, sites or a dtype that no cache can have")
+
+    def _plausible(self) -> bool:
+        """A stranger's cache could name any folder, and any size for us to allocate."""
+        for site in {"stage", *self.sites}:
+            layers = self.layers_of(site)
+            shape = self.shape_of(site)
+            sized = all(within(size, MOST_WIDTH) for size in (*shape, math.prod(shape)))
+            possible = set(range(self.model.layers + (site == "stage")))
+            if not (site in SITE_KINDS and sized and layers and layers == sorted(possible.intersection(layers))):
+                return False
+        return self.dtype in BYTES_PER_VALUE and self.store in STORES and "stage" not in self.sites
+
+
+def stored_bytes(width: int, dtype: str, store: str) -> int:
+    """Of one vector. In int8 it has a scale of its own."""
+    return width + BYTES_PER_VALUE["float32"] if store == "int8" else width * BYTES_PER_VALUE[dtype]
 
 
 def write_group(folder: Folder, fields: dict[str, Any], version: int, *, replace: bool = True) -> None:

@@ -126,8 +126,8 @@ def _is_unfinished_run(folder: Folder, header: Header, manifest: Manifest) -> bo
 
 def _files_of_part(cache: Folder, name: str) -> list[str]:
     part = cache / PARTS / name
-    files = [file for file in part.names() if file != "states"]
-    files += [f"states/{file}" for file in (part / "states").names()]
+    files = [file for file in part.names() if (part / file).is_file()]
+    files += [f"{array}/{file}" for array in part.names() if array not in files for file in (part / array).names()]
     return [f"{PARTS}/{name}/{file}" for file in files]
 
 
@@ -136,7 +136,9 @@ def _write_card(folder: Folder, header: Header, manifest: Manifest) -> None:
         "model": header.model.name,
         "revision": header.model.revision,
         "stages": format_stages(header.stages),
+        "sites": ["stage", *header.sites],
         "dtype": header.dtype,
+        "store": header.store,
         "positions": header.settings.get("positions"),
         "records": len(manifest.records),
     }

@@ -14,22 +14,67 @@ from actcache.store.contents import Contents
 from actcache.store.parts import TOKEN_SCHEMA
 
 VALUES_SHOWN = 8
+# How a command line says that a value is missing, unless the column has this very text.
+NULL = "null"
 
 
 def matching_rows(contents: Contents, name: str, wanted: Any) -> np.ndarray:
     """A mask over all rows. A value that occurs nowhere is an error, since it is most likely a typo."""
     table, column = _find_column(contents, name)
-    several = isinstance(wanted, Iterable) and not isinstance(wanted, str | bytes)
     try:
-        values = _as_type(list(wanted) if several else [wanted], column.type)
-        mask = pc.is_in(column, values, skip_nulls=True).to_numpy()
+        if isinstance(wanted, range | slice):
+            mask = _within(column, wanted)
+        else:
+            several = isinstance(wanted, Iterable) and not isinstance(wanted, str | bytes)
+            mask = _among(contents, name, column, list(wanted) if several else [wanted])
     except pa.ArrowException:
         raise ActcacheError(f"cannot compare {wanted!r:.200} with `{name}`, a column of {column.type}") from None
-    for value in values.filter(pc.invert(pc.is_in(values, column.filter(mask).combine_chunks()))).to_pylist():
-        if not (table == "tokens" and value in ROLES):
+    return mask if table == "tokens" else mask[contents.example_of_row]
+
+
+def as_mask(mask: Any, rows: int) -> np.ndarray:
+    """A null, as a comparison with a missing value gives, counts as false."""
+    if hasattr(mask, "iloc"):  # A frame that was sorted keeps its rows' numbers in its index.
+        if not np.array_equal(mask.index, np.arange(len(mask))):
+            raise ActcacheError("the mask's index is not that of `table()`; compute it before sorting or filtering")
+        mask = pa.array(mask)
+    if isinstance(mask, pa.Array | pa.ChunkedArray) and pa.types.is_boolean(mask.type):
+        mask = mask.fill_null(False)
+    flags = np.asarray(mask.cpu() if hasattr(mask, "cpu") else mask)
+    if flags.dtype != bool or flags.shape != (rows,):
+        raise ActcacheError(
+            f"a mask needs {rows:,} flags, one for each row of this view, and this is {flags.dtype} {flags.shape}; "
+            "give numbers of rows to `take`"
+        )
+    return flags
+
+
+def _within(column: pa.ChunkedArray, bounds: range | slice) -> np.ndarray:
+    """From the start, and up to but not at the stop."""
+    if bounds.step not in (None, 1):
+        return pc.is_in(column, pa.array(range(bounds.start, bounds.stop, bounds.step)).cast(column.type)).to_numpy()
+    inside = column.is_valid()
+    for compare, bound in ((pc.greater_equal, bounds.start), (pc.less, bounds.stop)):
+        if bound is not None:
+            inside = pc.and_kleene(inside, compare(column, bound))
+    return inside.to_numpy()
+
+
+def _among(contents: Contents, name: str, column: pa.ChunkedArray, wanted: list[Any]) -> np.ndarray:
+    says_null = pa.types.is_string(column.type) and NULL in wanted and pc.index(column, NULL).as_py() >= 0
+    given = [
+        value for value in wanted if value is not None and (says_null or not isinstance(value, str) or value != NULL)
+    ]
+    mask = column.is_null().to_numpy() & (len(given) < len(wanted))
+    if not given:
+        return mask
+    values = _as_type(given, column.type)
+    found = pc.is_in(column, values, skip_nulls=True).to_numpy()
+    for value in values.filter(pc.invert(pc.is_in(values, column.filter(found).combine_chunks()))).to_pylist():
+        if not (name.lower() in ("role", "tokens.role") and value in ROLES):
             known = ", ".join(map(str, pc.unique(column.drop_null())[:VALUES_SHOWN].to_pylist()))
             raise ActcacheError(f"no row of {contents.folder} has {name}={value}; it has {known:.200}")
-    return mask if table == "tokens" else mask[contents.example_of_row]
+    return mask | found
 
 
 def _as_type(values: list[Any], kind: pa.DataType) -> pa.Array:

@@ -11,6 +11,7 @@ from actcache.runtime.folders import Folder, Location
 from actcache.runtime.options import checks_options
 from actcache.runtime.progress import notify, progress
 from actcache.runtime.threads import map_ahead
+from actcache.store.arrays import chunks_of
 from actcache.store.bundle import read_readout, read_tokenizer
 from actcache.store.contents import Contents
 from actcache.store.header import GROUP_FILE, READOUT_FILE, TOKENIZER_FILE, Header
@@ -85,9 +86,8 @@ def _read_part(folder: Folder, header: Header) -> None:
     part = Part.read(folder, header)
     for name in part.files:
         part.file(name)
-    for stage in header.stages:
-        for number in range(part.chunk_count):
-            part.fetch(stage, number)
+    for array, layer, number in chunks_of(part.arrays):
+        part.fetch(array, layer, number)
 
 
 def _problem(check: Callable[[], object]) -> str | None:

@@ -4,10 +4,9 @@ A part goes through two threads. The first encodes and writes its chunks. The se
 which needs no core, and then commits the part.
 """
 
-import math
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -18,12 +17,17 @@ import pyarrow as pa
 from actcache.runtime.folders import Folder
 from actcache.runtime.text.roles import ROLES
 from actcache.runtime.threads import map_ahead
-from actcache.store import chunks, parts
+from actcache.store import arrays, parts
 from actcache.store.header import Header
-from actcache.store.parts import EXAMPLE_SCHEMA, EXAMPLES, PARTS, PREFIX, THUMBNAILS, TOKEN_SCHEMA, TOKENS
+from actcache.store.parts import EXAMPLE_SCHEMA, EXAMPLES, NODE, PARTS, PREFIX, THUMBNAILS, TOKEN_SCHEMA, TOKENS
 
 PART_BYTES = 1 << 26
 MAX_PART_EXAMPLES = 1 << 14
+MAX_PART_ROWS = 1 << 20
+# The next part would store a shared prefix again. So one whose rows share nodes may grow this much more.
+MOST_GROWTH = 4
+# No model switches its position encoding below this many tokens.
+LEAST_SWITCH = 2048
 # A part is also closed by the clock, so that a kill costs about a tenth of the time spent, within these bounds.
 LEAST_SECONDS_AT_RISK = 5
 MOST_SECONDS_AT_RISK = 600
@@ -37,10 +41,16 @@ class StoredExample(NamedTuple):
     tokens: dict[str, np.ndarray]
     """Its rows of the token table, less `example_id`. A role is an index into ROLES, and -1 is null."""
     states: np.ndarray
-    """[stages, nodes, width], in the cache's encoding. The examples of one batch share this array."""
+    """[sites, nodes, width], in the order of the header's `stored_sites`. A batch's examples share this array."""
     nodes: np.ndarray
     """For each of its rows, the place in `states`."""
     thumbnails: dict[str, bytes]
+
+    @property
+    def state_keys(self) -> np.ndarray:
+        """Equal for rows that have the same state. Some position encodings switch at a power of two of the length."""
+        octave = (int(self.tokens["position"][-1]) // LEAST_SWITCH).bit_length()
+        return self.tokens["prefix"].astype(np.uint64) + np.uint64(octave)
 
 
 class Writer:
@@ -54,6 +64,8 @@ class Writer:
         self.overlap = overlap
         self._examples: list[StoredExample] = []
         self._rows = 0
+        self._keys: set[int] = set()
+        self._held_bytes = 0
         self._started = self._closed = time.monotonic()
         self._write_thread = ThreadPoolExecutor(1)
         self._commit_thread = ThreadPoolExecutor(1)
@@ -74,17 +86,24 @@ class Writer:
             return
         self._examples += examples
         self._rows += sum(len(example.nodes) for example in examples)
-        row_bytes = examples[0].states[:, 0].nbytes
+        self._held_bytes += sum({id(example.states): example.states.nbytes for example in examples}.values())
+        self._keys.update(np.unique(np.concatenate([example.state_keys for example in examples])).tolist())
+        nodes = len(self._keys) if self.header.version > 1 else self._rows
+        growth = min(self._rows / nodes, MOST_GROWTH)
         now = time.monotonic()
-        at_risk = min(max((now - self._started) / 10, LEAST_SECONDS_AT_RISK), MOST_SECONDS_AT_RISK)
-        full = self._rows >= parts.CHUNK_ROWS and self._rows * row_bytes >= PART_BYTES
-        if full or now - self._closed > at_risk or len(self._examples) >= MAX_PART_EXAMPLES:
+        at_risk = min(growth * max((now - self._started) / 10, LEAST_SECONDS_AT_RISK), MOST_SECONDS_AT_RISK)
+        # Rows that repeat an earlier batch's add no node, and yet are held until the part is written.
+        held_nodes = self._held_bytes / examples[0].states[:, 0].nbytes
+        full = held_nodes >= growth * arrays.CHUNK_ROWS and self._held_bytes >= growth * PART_BYTES
+        crowded = len(self._examples) >= MAX_PART_EXAMPLES or self._rows >= MAX_PART_ROWS
+        if full or crowded or now - self._closed > at_risk:
             self._close_part()
 
     def _close_part(self) -> None:
         self._await_writing()
         examples, self._examples = self._examples, []
-        self._rows = 0
+        self._rows = self._held_bytes = 0
+        self._keys = set()
         self._closed = time.monotonic()
         if examples:
             self._writing = self._write_thread.submit(self._write, examples)
@@ -114,49 +133,50 @@ def write_part(cache: Folder, header: Header, examples: list[StoredExample], com
     """Write a new part's chunks, and return the function that commits it."""
     name = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:12]}"
     folder = cache / PARTS / name
-    rows = sum(len(example.nodes) for example in examples)
-    chunk_rows = math.ceil(rows / max(1, round(rows / parts.CHUNK_ROWS)))  # Equal chunks waste no padding.
-    sources = list(_chunk_sources(examples, chunk_rows))
+    keys = np.concatenate([example.state_keys for example in examples])
+    is_first, node_of_row = _find_nodes(keys if header.version > 1 else np.arange(len(keys)))
+    nodes = int(is_first.sum())
+    stored = arrays.site_arrays(header, nodes, arrays.equal_chunks(nodes))
+    sources = _node_sources(examples, is_first)
+    slots = {site: slot for slot, site in enumerate(header.stored_sites)}
 
-    def write_stage(slot: int) -> None:
-        chunk = chunks.Chunk((chunk_rows, header.model.width), header.dtype)
-        for number, pieces in enumerate(sources):
-            chunk.fill((states[slot], nodes) for states, nodes in pieces)
-            folder.write(parts.chunk_name(slot, number), chunk.encoded(compress), durable=False)
+    def write_layer(place: tuple[arrays.Array, int]) -> None:
+        array, layer = place
+        pieces = [(states[slots[array.site, layer], :, : array.width], rows) for states, rows in sources]
+        arrays.write_layer(folder, array, layer, pieces, compress)
 
     try:
-        list(map_ahead(write_stage, range(len(header.stages)), parts.WRITE_THREADS))
-        tables = {file: parts.to_parquet(table) for file, table in _tables(examples).items()}
+        list(
+            map_ahead(write_layer, [(array, layer) for array in stored for layer in array.layers], parts.WRITE_THREADS)
+        )
+        tables = {file: parts.to_parquet(table) for file, table in _tables(examples, node_of_row).items()}
     except Exception:
         (cache / PARTS).remove(name)  # On a full disk, this gives the space back.
         raise
-    return partial(parts.commit_part, folder, header, rows, chunk_rows, compress, tables)
+    return partial(parts.commit_part, folder, header, len(keys), stored, compress, tables)
 
 
-def _chunk_sources(examples: list[StoredExample], chunk_rows: int) -> Iterator[list[tuple[np.ndarray, np.ndarray]]]:
-    """For each chunk, the batches' states that its rows come from, each with the nodes to take."""
+def _find_nodes(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each row: whether it is the first with its key, and its node. Nodes come in the order of their first rows."""
+    _, firsts, which = np.unique(keys, return_index=True, return_inverse=True)
+    is_first = np.zeros(len(keys), bool)
+    is_first[firsts] = True
+    return is_first, (is_first.cumsum() - 1)[firsts[which]]
+
+
+def _node_sources(examples: list[StoredExample], is_first: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The batches' states that the part's nodes come from, each with the places to take."""
     batches: list[tuple[np.ndarray, list[np.ndarray]]] = []
+    start = 0
     for example in examples:
         if not batches or batches[-1][0] is not example.states:
             batches.append((example.states, []))
-        batches[-1][1].append(example.nodes)
-    pieces = []
-    room = chunk_rows
-    for states, runs in batches:
-        nodes = np.concatenate(runs)
-        while len(nodes):
-            taken, nodes = np.split(nodes, [room])
-            pieces.append((states, taken))
-            room -= len(taken)
-            if not room:
-                yield pieces
-                pieces = []
-                room = chunk_rows
-    if pieces:
-        yield pieces
+        batches[-1][1].append(example.nodes[is_first[start : start + len(example.nodes)]])
+        start += len(example.nodes)
+    return [(states, np.concatenate(runs)) for states, runs in batches]
 
 
-def _tables(examples: list[StoredExample]) -> dict[str, pa.Table]:
+def _tables(examples: list[StoredExample], node_of_row: np.ndarray) -> dict[str, pa.Table]:
     counts = [len(example.nodes) for example in examples]
     listed = [example.fields | {"rows": len(example.nodes)} for example in examples]
     example_table = pa.Table.from_pylist(listed, EXAMPLE_SCHEMA)
@@ -164,7 +184,8 @@ def _tables(examples: list[StoredExample]) -> dict[str, pa.Table]:
     tokens["example_id"] = example_table["example_id"].take(np.repeat(np.arange(len(examples)), counts))
     tokens["role"] = pa.array(ROLES).take(tokens["role"])
     tokens["next_token_id"] = pa.array(tokens["next_token_id"], mask=tokens["next_token_id"] < 0)
-    schema = TOKEN_SCHEMA.append(PREFIX)
+    tokens[NODE.name] = node_of_row
+    schema = TOKEN_SCHEMA.append(PREFIX).append(NODE)
     tables = {EXAMPLES: example_table, TOKENS: pa.table(tokens).select(schema.names).cast(schema)}
     if pictures := {name: jpeg for example in examples for name, jpeg in example.thumbnails.items()}:
         tables[THUMBNAILS] = pa.table({"image": list(pictures), "jpeg": list(pictures.values())})

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from jinja2 import TemplateError
 
 from actcache.data.chats import Turn
 from actcache.runtime.errors import ActcacheError, first_line
+from actcache.runtime.options import suggestion
 from actcache.runtime.text.roles import ASSISTANT, TEMPLATE, USER
 
 STAND_IN = "\ufdd1"
@@ -17,6 +19,8 @@ STAND_IN = "\ufdd1"
 TODAY = datetime(2024, 7, 26)
 CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 SPEAKER_ROLES = {"system": TEMPLATE, "user": USER, "tool": USER, "assistant": ASSISTANT}
+# actcache itself gives these to a template, or they would change what transformers returns.
+OWN_ARGUMENTS = {"messages", "add_generation_prompt", "continue_final_message", "tokenize", "bos_token", "eos_token"}
 Options = dict[str, Any] | None
 
 
@@ -33,7 +37,9 @@ class Span(NamedTuple):
 
 
 class Chat:
-    def __init__(self, processor: Any, special_spellings: list[str]) -> None:
+    def __init__(self, processor: Any, special_spellings: list[str], arguments: Mapping[str, Any]) -> None:
+        """`arguments` are the user's, for the template."""
+        self.arguments = dict(arguments)
         self.processor = processor
         self.multimodal = hasattr(processor, "image_processor")
         self._specials = special_spellings
@@ -43,14 +49,23 @@ class Chat:
         if isinstance(processor.chat_template, str):
             processor.chat_template = CLOCK.sub(lambda call: repr(TODAY.strftime(call[2])), processor.chat_template)
         self.template: str | dict[str, str] | None = processor.chat_template or None
+        # Jinja ignores an argument that the template never reads.
+        code = " ".join(re.findall(r"\{[{%].*?[%}]\}", str(self.template or ""), re.DOTALL))
+        known = set(re.findall(r"\b[A-Za-z_]\w*", code)) - OWN_ARGUMENTS
+        for name in self.arguments.keys() - known:
+            nearest = suggestion(name, known)
+            remedy = nearest if nearest.endswith("?") else "leave it out of --template"
+            raise ActcacheError(f"the model's chat template takes no argument {name!r}", remedy)
 
     @property
     def without_thinking(self) -> Options:
         """The options that make the model answer at once, if its template has any."""
-        return {"enable_thinking": False} if "enable_thinking" in str(self.template) else None
+        is_open = "enable_thinking" in str(self.template) and "enable_thinking" not in self.arguments
+        return {"enable_thinking": False} if is_open else None
 
     def render(self, turns: list[Turn], pictures: list[Any], options: Options = None) -> tuple[str, list[Span]]:
         """A text's span is whatever changes when it is replaced, so a template may trim or reshape it."""
+        turns = list(map(self._spaced_once, turns))
         text = self._lay_out(turns, pictures, options)
         spans = []
         for number, (speaker, parts) in enumerate(turns):
@@ -76,7 +91,7 @@ class Chat:
         opens_reply = turns[-1].speaker != "assistant"
         try:
             return self.processor.apply_chat_template(
-                messages, add_generation_prompt=opens_reply, tokenize=False, **options or {}
+                messages, add_generation_prompt=opens_reply, tokenize=False, **(options or {}) | self.arguments
             )
         except (TemplateError, TypeError) as error:  # A template for text alone cannot add a list to a string.
             raise ActcacheError(f"the model's chat template refuses it: {first_line(error)}") from None
@@ -88,6 +103,24 @@ class Chat:
         header, closer = self._user_markers
         opens_with_markup = text.lstrip().startswith((header, *self._specials))
         return opens_with_markup and closer in text.partition(header)[2]
+
+    def _spaced_once(self, turn: Turn) -> Turn:
+        """A model writes the space before its reply itself, and some templates add one to a reply that is given."""
+        first = turn.parts[0] if turn.speaker == "assistant" and turn.parts else None
+        if first and first[0].isspace():
+            return Turn(turn.speaker, [first.removeprefix(self._space_before_reply), *turn.parts[1:]])
+        return turn
+
+    @cached_property
+    def _space_before_reply(self) -> str:
+        asked = [Turn("user", ["Why?"])]
+        try:
+            opening = self.for_processor(asked)
+            answered = self.for_processor([*asked, Turn("assistant", [STAND_IN])])
+        except ActcacheError:
+            return ""
+        between = answered.partition(STAND_IN)[0].removeprefix(opening)
+        return between if between.isspace() else ""
 
     @cached_property
     def _user_markers(self) -> tuple[str, str] | None:

@@ -64,7 +64,8 @@ class Checkpoint:
             is_language_model = type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             if self.config.is_encoder_decoder or not (self.sees_images or is_language_model):
                 raise ActcacheError(f"{name} is a {self.config.model_type}, not a decoder-only language model")
-            self.encoder = Encoder(self._load_processor(processor_from), self.config, settings.processor or {})
+            processor = self._load_processor(processor_from)
+            self.encoder = Encoder(processor, self.config, settings.processor or {}, settings.template or {})
         self.revision = None if local else config_file.parent.name  # The Hub's cache names a folder by commit.
         self.config_digest = digest_json(json.loads(config_file.read_bytes(), object_hook=_essentials))
         self.text_config = self.config.get_text_config()

@@ -39,17 +39,17 @@ class Tokens(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, processor: Any, config: Any, options: Mapping[str, Any]) -> None:
-        """`options` are settings of the image processor."""
+    def __init__(self, processor: Any, config: Any, options: Mapping[str, Any], template: Mapping[str, Any]) -> None:
+        """`options` are settings of the image processor, and `template` has arguments of the chat template."""
         self.processor = processor
         self.options = dict(options)
         tokenizer = getattr(processor, "tokenizer", processor)
         self.bos: str | None = tokenizer.bos_token
         self.image_id: int = getattr(config, "image_token_id", -1)
         self.delimiter_ids = [getattr(config, name) for name in DELIMITER_IDS if hasattr(config, name)]
-        placeholders = [self.image_id, getattr(config, "video_token_id", -1), *self.delimiter_ids]
-        self.tokenizer = SafeTokenizer(tokenizer, placeholders)
-        self.chat = Chat(processor, self.tokenizer.special_spellings)
+        self.placeholder_ids = [self.image_id, getattr(config, "video_token_id", -1), *self.delimiter_ids]
+        self.tokenizer = SafeTokenizer(tokenizer, self.placeholder_ids)
+        self.chat = Chat(processor, self.tokenizer.special_spellings, template)
         self.max_tokens: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
         self.vocabulary_size: int = config.get_text_config().vocab_size
         # PaliGemma's processor takes the BOS over from its tokenizer, and raw text never meets the processor.
@@ -118,7 +118,10 @@ class Encoder:
         prefill = prefill.of(example)
         if prefill.text and example.turns[-1].speaker == "assistant":
             raise ActcacheError("its last message is the assistant's, which leaves no reply for --prefill to open")
-        if example.passage:
+        if example.reply_ids and self._said(example):
+            asked = replace(example, turns=example.turns[:-1], reply_ids=None)
+            prompt = replace(self.replied(self.encode(asked, images), example.reply_ids), example=example)
+        elif example.passage:
             prompt = self._encode_passage(example, window)
         else:
             self._refuse_misfits(example)
@@ -135,6 +138,24 @@ class Encoder:
                 f"and the model has only {self.vocabulary_size:,} embeddings"
             )
         return replace(prompt, token_types=self._token_types(prompt.ids, prompt.roles, images))
+
+    def encode_open(self, example: Example, images: ProcessedImages | None, prefill: Prefill) -> Prompt:
+        """For a model that is to reply. Nothing is added for a multiple-choice record's labels."""
+        if example.turns[-1].speaker == "assistant":
+            raise ActcacheError("its last message is the assistant's, which leaves nothing to --generate")
+        prompt = replace(self.encode(replace(example, choices=None), images, prefill), example=example)
+        if len(prompt) == self.max_tokens:
+            raise self._too_long(example, f"{len(prompt):,} with no reply")
+        return replace(prompt, label_positions=_label_positions(prompt)) if example.choices else prompt
+
+    def replied(self, prompt: Prompt, ids: list[int], finished: bool | None = None) -> Prompt:
+        """The prompt with a reply that the model produced."""
+        longer = self.extended(prompt, ids, ASSISTANT)
+        return replace(longer, generated=len(ids), reply=self.tokenizer.decode(ids), finished=finished)
+
+    def _said(self, example: Example) -> bool:
+        """Whether the tokens that came with its last message are this tokenizer's for that text."""
+        return [self.tokenizer.decode(example.reply_ids or [])] == example.turns[-1].parts
 
     def _refuse_misfits(self, example: Example) -> None:
         """What can be seen without tokenising the whole."""
@@ -165,26 +186,24 @@ class Encoder:
     def _with_choices(self, prompt: Prompt) -> Prompt:
         """Add the tokens that all the labels begin with, and mark the positions that would give the answer away."""
         example = prompt.example
-        assert example.choices and prompt.offsets is not None
+        assert example.choices
         choices = find_choice_tokens(example.choices, prompt.text, prompt.ids[-1], self.tokenizer)
-        marked = near_labels(example.choices.labels, prompt.text, *prompt.offsets.T)
-        marked[-1] = True
-        marked = np.append(marked, np.ones(len(choices.lead), bool))
-        return replace(self.extended(prompt, choices.lead), choices=choices, label_positions=marked)
+        prompt = replace(prompt, choices=choices, label_positions=_label_positions(prompt))
+        return self.extended(prompt, choices.lead)
 
-    def extended(self, prompt: Prompt, ids: list[int]) -> Prompt:
-        """The prompt with more of the reply's tokens."""
-        assert prompt.offsets is not None
-        role = USER if prompt.example.raw else ASSISTANT
+    def extended(self, prompt: Prompt, ids: list[int], role: int | None = None) -> Prompt:
+        """The prompt with more tokens, which by default have the prefill's role."""
+        role = role or (USER if prompt.example.raw else ASSISTANT)
         longer = np.append(prompt.ids, np.array(ids, prompt.ids.dtype))
         roles = np.append(prompt.roles, np.full(len(ids), role, prompt.roles.dtype))
-        return replace(
-            prompt,
-            ids=longer,
-            roles=roles,
-            token_types=self._token_types(longer, roles, prompt.images),
-            offsets=np.concatenate([prompt.offsets, np.full((len(ids), 2), len(prompt.text))]),
-        )
+        prompt = replace(prompt, ids=longer, roles=roles, token_types=self._token_types(longer, roles, prompt.images))
+        if prompt.offsets is not None:
+            prompt = replace(
+                prompt, offsets=np.pad(prompt.offsets, ((0, len(ids)), (0, 0)), constant_values=len(prompt.text))
+            )
+        if prompt.label_positions is not None:
+            prompt = replace(prompt, label_positions=np.append(prompt.label_positions, np.ones(len(ids), bool)))
+        return prompt
 
     def _token_types(self, ids: np.ndarray, roles: np.ndarray, images: ProcessedImages | None) -> dict[str, np.ndarray]:
         if images is None:
@@ -250,6 +269,13 @@ class Encoder:
         image_spans = [span for span in spans if span.role == DELIMITER]
         image_starts = [int(np.argmax((roles == IMAGE) & (ends > span.start))) for span in image_spans]
         return Tokens(ids, roles, text, np.column_stack([starts, ends]), image_starts)
+
+
+def _label_positions(prompt: Prompt) -> np.ndarray:
+    assert prompt.example.choices and prompt.offsets is not None
+    marked = near_labels(prompt.example.choices.labels, prompt.text, *prompt.offsets.T)
+    marked[-1] = True
+    return marked
 
 
 def _sample_turns(images: int) -> list[Turn]:

@@ -43,7 +43,7 @@ def find_prefill(backbone: Backbone, encoder: Encoder, examples: Sequence[Exampl
     if not examples:
         return Prefill()
     asked = [(example.turns, example.raw, example.image_key, example.choices) for example in examples]
-    key = "prefill", digest_json([asked, repr(encoder.options)])
+    key = "prefill", digest_json([asked, repr([encoder.options, encoder.chat.arguments])])
     if key not in backbone.learnt:
         with torch.no_grad(), full_precision():
             backbone.learnt[key] = _follow_model(backbone, encoder, examples, features)

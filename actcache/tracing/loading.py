@@ -25,10 +25,10 @@ def checkpoint_loader(
         given = [name for name, value in vars(loading).items() if value != getattr(ModelSettings, name)]
         if not given:
             return lambda: model.checkpoint
-        if given != ["processor"]:
-            raise ActcacheError(f"the model is loaded already; give {', '.join(given)} to `load_model`")
+        if fixed := [name for name in given if name not in ("processor", "template")]:
+            raise ActcacheError(f"the model is loaded already; give {', '.join(fixed)} to `load_model`")
         name = model.checkpoint.name
-        loading = replace(model.checkpoint.settings, processor=loading.processor)
+        loading = replace(model.checkpoint.settings, **{name: getattr(loading, name) for name in given})
         kept_dtype = model.checkpoint.dtype
 
     @cache

@@ -36,9 +36,14 @@ class SparseMask(Tensor):
             return torch.cat(attended, 2)
 
 
-def attention_mask(sees: Bool[Tensor, "rows query key"], dtype: torch.dtype) -> Float[Tensor, "rows 1 query key"]:
+def dense_mask(sees: Bool[Tensor, "rows query key"], dtype: torch.dtype) -> Float[Tensor, "rows 1 query key"]:
     """Additive, because eager attention misreads a boolean mask; and finite, because -inf rows give NaN."""
-    mask = sees.new_zeros(sees.shape, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)[:, None]
+    return sees.new_zeros(sees.shape, dtype=dtype).masked_fill_(~sees, torch.finfo(dtype).min)[:, None]
+
+
+def attention_mask(sees: Bool[Tensor, "rows query key"], dtype: torch.dtype) -> Float[Tensor, "rows 1 query key"]:
+    """The same, in bands where that is faster."""
+    mask = dense_mask(sees, dtype)
     if sees.device.type != "cpu":  # A GPU would rather have one large kernel.
         return mask
     _, queries, keys = sees.shape

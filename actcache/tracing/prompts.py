@@ -71,6 +71,11 @@ class Prompt:
     text: str = ""
     offsets: np.ndarray | None = None
     """[tokens, 2]: each token's characters in `text`."""
+    generated: int = 0
+    """How many of the last tokens the model itself produced."""
+    reply: str | None = None
+    finished: bool | None = None
+    """Their text, and whether the model ended them itself."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -88,7 +93,8 @@ class Prompt:
         if rule == "after-image":
             last_image = every[~is_text].max(initial=-1)
             return every[last_image + 1 :]
-        return {"text": every[is_text], "last": every[-1:], "all": every}[rule]
+        generated = every[len(self) - self.generated :]
+        return {"text": every[is_text], "last": every[-1:], "generated": generated, "all": every}[rule]
 
     def trainable(self) -> np.ndarray:
         """VLM-MCQA's position rule, which keeps a translator from becoming a probe for the answer."""

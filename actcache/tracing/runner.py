@@ -64,23 +64,25 @@ class Runner:
         self,
         backbone: Backbone,
         sites: Sequence[Site],
-        positions: Callable[[Prompt], np.ndarray],
+        positions: Callable[[Prompt, DecoderInputs | None], np.ndarray],
         refuse: Callable[[Prompt, str], None],
         batch_tokens: int | None = None,
         features: ImageFeatures | None = None,
         *,
         trunks: bool = False,
+        on_device: bool = False,
     ) -> None:
         """
         Args:
             backbone: The model.
             sites: What to read, in the model's order.
-            positions: Gives those of a prompt's positions that are to be kept.
+            positions: Gives those of a prompt's positions that are to be kept. In a packed batch, it is also given
+                the decoder's inputs.
             refuse: Is told of each prompt that the model cannot take, and why. It may raise.
             batch_tokens: The most tokens in a batch.
             features: The store to use, if the job has one already.
-            trunks: Keep what branches need: the keys and values, and the states from the first position that an edit at
-                `positions` could change. The states then stay on the model's device; otherwise they go to the CPU.
+            trunks: Keep each prompt's keys and values, for branches or a reply.
+            on_device: Leave the states on the model's device. Otherwise they go to the CPU.
         """
         self.backbone = backbone
         self.sites = sites
@@ -93,7 +95,7 @@ class Runner:
         self._causal = is_causal(backbone)
         self._windows = [size for size in attention_windows(backbone.checkpoint.text_config).values() if size]
         self._widths = [backbone.width_of(site) for site in sites]
-        self._home = backbone.device if trunks else torch.device("cpu")
+        self._home = backbone.device if on_device else torch.device("cpu")
         # Right stages prove the updates between them, which are smaller and so noisier.
         self._checked_slots = [slot for slot, site in enumerate(sites) if site.kind == "stage"] or [len(sites) - 1]
         self._mentioned: set[str] = set()
@@ -152,14 +154,14 @@ class Runner:
         recorder = Recorder() if self.trunks and obeys_masks(self.backbone.checkpoint.text_config) else None
         try:
             batch = pack(self.backbone, inputs, trees)
-            kept = [self._kept(prompts[member], inputs[member]) for member in batch.members]
+            kept = [self.positions(prompts[member], inputs[member]) for member in batch.members]
             wanted = [nodes[positions] for nodes, positions in zip(batch.nodes, kept, strict=True)]
             checked, own_start = self._choose_checked(members, batch)
             checked_positions = members[checked].positions("text")
             wanted.append(batch.nodes[checked][checked_positions] if is_new else np.arange(0))
             distinct, places = np.unique(np.concatenate(wanted), return_inverse=True)
             arguments = batch.inputs if recorder is None else with_cache(self.backbone, batch.inputs, recorder)
-            states = traced(self.backbone.decoder, arguments, partial(self._gather, distinct))
+            states = traced(self.backbone.decoder, arguments, partial(self.gather, distinct))
         except Exception as error:
             self.fall_back("the model does not take batches of this shape", error)
             return []
@@ -180,10 +182,6 @@ class Runner:
                 PromptStates(prompts[member], kept[number], causal, states, nodes[number], packed=True, trunk=trunk)
             )
         return results
-
-    def _kept(self, prompt: Prompt, inputs: DecoderInputs) -> np.ndarray:
-        positions = self.positions(prompt)
-        return np.arange(inputs.restarts[positions[0]], len(prompt)) if self.trunks else positions
 
     def _check_short_tree(self, shape: BatchShape) -> None:
         """Behind a long prefix, a branch that sees its siblings moves less than 16-bit rounding does. Here it shows."""
@@ -216,24 +214,39 @@ class Runner:
     def _check(self, shape: BatchShape, prompt: Prompt, positions: np.ndarray, own_start: int, states: Tensor) -> bool:
         split = int(np.searchsorted(positions, own_start))
         parts = [part for part in (slice(0, split), slice(split, len(positions))) if part.start < part.stop]
-        slots = self._checked_slots
-
-        def plain_pass(seed: int | None) -> Tensor:
-            return self._plain_states(prompt, positions, seed)[slots]
-
         try:
-            gap = unexplained_gap(states[slots], plain_pass, self.backbone.module.dtype, parts or [slice(None)])
+            self.checked_shapes[shape] = self.agrees(prompt, positions, states, parts or [slice(None)])
         except (RuntimeError, ValueError, IndexError) as error:
             self.fall_back("a plain forward pass fails", error)
             return False
-        self.checked_shapes[shape] = not gap
+        return self.checked_shapes[shape]
+
+    def agrees(
+        self,
+        prompt: Prompt,
+        positions: np.ndarray,
+        states: Tensor,
+        parts: Sequence[slice] = (slice(None),),
+        *,
+        reuse_features: bool = False,
+    ) -> bool:
+        """Whether a plain forward pass gives those states. Each of `parts` of the positions is judged apart."""
+        slots = self._checked_slots
+
+        def plain_pass(seed: int | None) -> Tensor:
+            features = self.features.of(prompt.images) if reuse_features and prompt.images else None
+            return self._plain_states(prompt, positions, seed, features)[slots]
+
+        gap = unexplained_gap(states[slots], plain_pass, self.backbone.module.dtype, parts)
         if gap:
             self.fall_back(f"batched states differ from a plain forward pass by {gap:.2%}")
         return not gap
 
     def _one_at_a_time(self, prompt: Prompt) -> list[PromptStates]:
+        return self.one_at_a_time(prompt, self.positions(prompt, None))
+
+    def one_at_a_time(self, prompt: Prompt, positions: np.ndarray) -> list[PromptStates]:
         """A plain forward pass is transformers' own, so its failure is the input's or the settings'."""
-        positions = self.positions(prompt)
         try:
             if not self._causal:
                 causal = np.arange(len(prompt)) == len(prompt) - 1
@@ -254,11 +267,11 @@ class Runner:
                 return []
         return [PromptStates(prompt, positions, causal, states, np.arange(len(positions)))]
 
-    def _plain_states(self, prompt: Prompt, positions: np.ndarray, seed: int | None) -> Tensor:
-        inputs = self.backbone.plain_inputs(prompt)
-        return plain_trace(self.backbone, inputs, partial(self._gather, positions), seed).to(self._home)
+    def _plain_states(self, prompt: Prompt, positions: np.ndarray, seed: int | None, features: Any = None) -> Tensor:
+        inputs = self.backbone.plain_inputs(prompt, features)
+        return plain_trace(self.backbone, inputs, partial(self.gather, positions), seed).to(self._home)
 
-    def _gather(self, nodes: np.ndarray) -> Float[Tensor, "sites nodes width"]:
+    def gather(self, nodes: np.ndarray) -> Float[Tensor, "sites nodes width"]:
         """Within a trace. The other nodes' states never leave their device."""
         backbone = self.backbone
         device = backbone.device

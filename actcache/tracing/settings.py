@@ -10,6 +10,9 @@ DTYPES = ("auto", "bfloat16", "float16", "float32")
 PROCESSOR_HELP = """
 processor: Settings of the image processor, as in `{"do_image_splitting": False}`.
 """
+TEMPLATE_HELP = """
+template: Arguments of the chat template, as in `{"enable_thinking": False}`.
+"""
 MODEL_HELP = f"""
 revision: A branch, tag or commit on the Hub.
 dtype: "bfloat16", "float16" or "float32". "auto" is the checkpoint's own where the hardware is fast at it,
@@ -27,6 +30,7 @@ class ModelSettings:
     device: str | None = None
     device_map: str | Mapping[str, Any] | None = None
     processor: Mapping[str, Any] | None = None
+    template: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, DTYPES)

@@ -13,9 +13,7 @@ from torch import Tensor
 
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.options import public_names
-
-# In the order in which a layer reaches them.
-SITE_KINDS = ("stage", "head", "attention", "mlp")
+from actcache.runtime.stages import SITE_KINDS
 
 
 class Site(NamedTuple):

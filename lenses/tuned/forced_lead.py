@@ -4,7 +4,8 @@ Where all the labels begin alike, as " 1" and " 2" begin with a space, extractio
 the answer is read after them. A digit is almost certain after that space even if the model would never have written
 the space. So the labels' probability is the lead's times theirs, and the lead's is read from the rows before it.
 
-A cache does not mark the lead. It is whatever follows the prefill, or for a raw `text` the text and the prefill.
+A cache of last positions has that probability stored, unless its format is 1. No cache marks the lead itself.
+It is whatever follows the prefill, or for a raw `text` the text and the prefill.
 """
 
 from typing import NamedTuple
@@ -43,7 +44,12 @@ def forced_leads(last: Cache, vocabulary: Vocabulary) -> list[ForcedLead]:
     prefill = last.header.settings.get("prefill") or ""
     leads: list[ForcedLead] = []
     lead_tokens: list[tuple[int, Token]] = []
+    stored = last.contents.examples.select(["lead_probability", "lead_rival"]).take(last.example_of_row).to_pydict()
     for number, (row, record) in enumerate(zip(last.rows.tolist(), last.records(), strict=True)):
+        if (probability := stored["lead_probability"][number]) is not None:
+            rival = stored["lead_rival"][number]
+            leads.append(ForcedLead(probability, None if rival is None else spell_tokens(last.tokenizer, [rival])[0]))
+            continue
         tail = _stored_tail(whole, row)
         length = _lead_length(tail, record.get("text"), prefill, last.tokenizer)
         if length == len(tail):

@@ -42,7 +42,7 @@ def test_repair_sets_parts_aside_and_says_which(cache):
     (record,) = cache.glob("parts/*/zarr.json")
     record.unlink()
     assert f"parts/{record.parent.name} aside" in run("verify", cache, "--repair").stderr
-    assert len(list(cache.glob("set-aside/*/parts/*/states/c.*"))) > 1
+    assert len(list(cache.glob("set-aside/*/parts/*/stage/c.*"))) > 1
 
 
 @pytest.mark.parametrize("replaces", [False, True])
@@ -61,7 +61,7 @@ def test_an_interrupted_overwrite_goes_on(replaces, loaded, cache, monkeypatch):
             actcache.extract(model, sentences(12, 5), out, overwrite=True, batch_tokens=1)
         assert not replaces or len(actcache.open(out).examples) == 120
         assert len(actcache.extract(model, sentences(12, 5), out, overwrite=True, batch_tokens=1).examples) == 12
-    assert len(traced) <= 14 and len(list(out.glob("parts/*/states"))) == 12
+    assert len(traced) <= 14 and len(list(out.glob("parts/*/stage"))) == 12
 
 
 def test_a_part_is_on_the_disk_before_its_commit_record(loaded, tmp_path, monkeypatch):

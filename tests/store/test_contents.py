@@ -6,19 +6,26 @@ import pytest
 import actcache
 from actcache.runtime.folders import Folder
 from actcache.runtime.identity import ModelIdentity
-from actcache.store import parts, writer
+from actcache.store import arrays, contents, writer
 from actcache.store.header import Header
 from actcache.store.manifest import Manifest
 from actcache.store.output import begin
+
+SHARED = 3
+
+
+def owner(number, position):
+    return -1 if position < SHARED else number
 
 
 def entry(number, size):
     """Each state is its own address: stage, example, position."""
     at = np.arange(size)
     tokens = {"position": at, "last": at == size - 1, "causal": at >= 0, "trainable": at >= 0}
-    tokens |= dict.fromkeys(("token_id", "role", "next_token_id", "prefix"), 0 * at)
+    tokens |= dict.fromkeys(("token_id", "role", "next_token_id"), 0 * at)
+    tokens |= {"generated": at < 0, "prefix": np.where(at < SHARED, at, 100 * (number + 1) + at)}
     row = dict.fromkeys(("example_id", "digest", "group"), str(number)) | {"subjects": [], "columns": "{}"}
-    states = np.array([[[stage, number, position] for position in at] for stage in (0, 1)], np.float32)
+    states = np.array([[[stage, owner(number, position), position] for position in at] for stage in (0, 1)], np.float32)
     return writer.StoredExample(row, tokens, states, at, {})
 
 
@@ -31,18 +38,19 @@ def test_rows_are_found_wherever_they_are_stored(seed, tmp_path, monkeypatch):
     begin(folder, header, Manifest.of((str(number), str(number), None) for number in listed), None, "")
     stored = rng.permutation([*range(len(sizes)), *rng.integers(0, len(sizes), 8)])
     for some in np.array_split(stored, rng.integers(1, 9)):
-        monkeypatch.setattr(parts, "CHUNK_ROWS", int(rng.integers(1, 40)))
+        monkeypatch.setattr(arrays, "CHUNK_ROWS", int(rng.integers(1, 40)))
         commit = writer.write_part(
             folder, header, [entry(number, sizes[number]) for number in some], bool(rng.integers(2))
         )
         commit()
 
     monkeypatch.undo()
+    monkeypatch.setattr(contents, "MOST_ROWS_IN_A_READ", 9)
     cache = actcache.open(tmp_path)
-    expected = np.array([[1, number, position] for number in listed for position in range(sizes[number])])
+    expected = np.array([[1, owner(n, position), position, n] for n in listed for position in range(sizes[n])])
     rows = rng.integers(0, len(expected), 60)
     for view, wanted in ((cache, expected), (cache.take(rows), expected[rows])):
-        assert np.array_equal(view.states(1), wanted)
-        assert list(map(int, view.tokens["example_id"].to_pylist())) == wanted[:, 1].tolist()
+        assert np.array_equal(view.states(1), wanted[:, :3])
+        assert list(map(int, view.tokens["example_id"].to_pylist())) == wanted[:, 3].tolist()
         assert view.tokens["position"].to_pylist() == wanted[:, 2].tolist()
         assert sorted(np.concatenate(view.blocks(7))) == list(range(len(wanted)))

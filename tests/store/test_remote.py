@@ -95,7 +95,7 @@ def test_fits_fetch_each_chunk_once_and_survive_5xx(bucket, loaded, monkeypatch)
         for name in ("tuned", "words")
     ]
     assert scores[0].stages == actcache.lenses.evaluate(lens, cache).stages
-    fetched = [count for path, count in bucket.downloads.items() if "/cache/" in path and "/states/c." in path]
+    fetched = [count for path, count in bucket.downloads.items() if "/cache/" in path and "/stage/c." in path]
     assert (len(fetched) >= 6, set(fetched), bucket.requests > 80) == (True, {1}, True)
     fs = cache.folder.fs
     assert not [path for path in fs.find("bucket") if SECRET.encode() in fs.cat_file(path) or ".actcache" in path]

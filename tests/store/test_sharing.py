@@ -46,7 +46,7 @@ def test_a_copy_replaces_nothing_and_passes_on_no_damage(source, loaded, tmp_pat
         actcache.copy(source.folder.path, tmp_path / "other")
     actcache.copy(source.folder.path, tmp_path / "other", overwrite=True)
     for name in ("other", "source"):
-        next((tmp_path / name).glob("parts/*/states/c.1.0.0")).write_bytes(b"torn" * 9)
+        next((tmp_path / name).glob("parts/*/stage/c.1.0.0")).write_bytes(b"torn" * 9)
         with pytest.raises(ActcacheError, match="fails its checksum"):
             actcache.copy(source.folder.path, tmp_path / ("other" if name == "other" else "new"))
 
@@ -91,7 +91,7 @@ def test_a_header_cannot_declare_any_size(changes, source):
 
 def test_a_table_or_a_chunk_cannot_expand_without_bound(source):
     part = next(part for part in source.contents.parts if part.compressed)
-    part.folder.write("states/c.0.0.0", chunks.Chunk((1 << 11, 1 << 11), "float32").encoded(compress=True))
+    part.folder.write("stage/c.0.0.0", chunks.Chunk((1 << 11, 1 << 11), "float32").encoded(compress=True))
     with pytest.raises(ActcacheError, match="checksum"):
         source.states(0)
     table = part.table("examples.parquet")

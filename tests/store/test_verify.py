@@ -22,7 +22,7 @@ HARMS = {
     "missing": lambda path: path.unlink(),
 }
 FILES = [
-    "parts/*/states/c.2.0.0",
+    "parts/*/stage/c.2.0.0",
     "parts/*/tokens.parquet",
     "parts/*/examples.parquet",
     "parts/*/thumbnails.parquet",

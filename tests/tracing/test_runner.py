@@ -63,7 +63,7 @@ def test_a_shared_node_is_read_once(loaded):
     model = loaded("llama")
     encoder = model.checkpoint.encoder
     prompts = [encoder.wrap(np.array([*range(10, 300), 5 + n, 7]), None) for n in range(20)]
-    (batch,) = Runner(model, [Site("stage", 2)], lambda prompt: prompt.positions("all"), pytest.fail).run(prompts)
+    (batch,) = Runner(model, [Site("stage", 2)], lambda prompt, _: prompt.positions("all"), pytest.fail).run(prompts)
     assert {traced.states.shape[1] for traced in batch} == {290 + 2 * 20}
 
 

@@ -5,6 +5,7 @@ from math import prod
 import pytest
 
 import actcache
+from actcache.extraction import filling
 from actcache.lenses import evaluate
 from tests.checkpoints import QUESTION, altered
 
@@ -31,7 +32,7 @@ def evasive(tiny, loaded, tmp_path_factory):
 
 def test_no_accuracy_after_a_lead_that_the_model_would_not_say(evasive):
     cache = evasive.capture(LETTERS, prefill="")
-    for view in (cache, cache.select(last=True)):
+    for view in (cache, cache.select(last=True), evasive.capture(LETTERS, prefill="", positions="last")):
         behavior = evaluate("logit", view).behavior
         assert behavior.rows["logit"][-1]["label_mass_full"] > 0.99
         assert behavior.unanswered["spaced"]["label_mass"] < 1e-4
@@ -64,11 +65,17 @@ def test_the_leads_probability_equals_a_naive_product(content, labels, prefill, 
     probabilities = cache.readout(cache.states(-1)).softmax(1)
     ids = cache.tokens["token_id"].to_pylist()
     expected = prod(probabilities[-back - 1, ids[-back]].item() for back in range(1, length + 1))
-    row = evaluate("logit", cache).behavior.rows["logit"][-1]
-    assert row["lead_probability"] == pytest.approx(expected, rel=1e-3)
+    last = loaded("llama").capture(
+        [content | {"labels": labels, "correct_index": 0}], prefill=prefill, positions="last"
+    )
+    for each in (cache, last):
+        row = evaluate("logit", each).behavior.rows["logit"][-1]
+        assert row["lead_probability"] == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_cache_of_last_positions_goes_by_the_other_alphabets(evasive):
+def test_last_positions_of_format_1_go_by_the_other_alphabets(evasive, monkeypatch):
+    score_leads = filling.score_leads
+    monkeypatch.setattr(filling, "score_leads", lambda *given: [(each, {}) for each, _ in score_leads(*given)])
     raw = {"labels": ["A", "B"], "correct_index": 0}
     spaced = raw | {"text": "Which:", "label_scheme": "spaced"}
     bare = raw | {"text": "Which (", "label_scheme": "bare"}
