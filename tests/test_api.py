@@ -23,7 +23,7 @@ def public_objects(module=actcache, path="actcache"):
 PUBLIC = dict(public_objects())
 FUNCTIONS = {name: value for name, value in PUBLIC.items() if inspect.isfunction(value) or inspect.ismethod(value)}
 # Their keywords are the user's own columns, and transformers' settings.
-OPEN_ENDED = {"actcache.Cache.select", "actcache.Model.generate"}
+OPEN_ENDED = {"actcache.Cache.select", "actcache.Cache.exclude", "actcache.Model.generate"}
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

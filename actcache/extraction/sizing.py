@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from itertools import islice
 
 import numpy as np
 
@@ -19,7 +18,6 @@ from actcache.tracing.prompts import Prefill, Prompt
 # How many examples to encode. A rough look takes a sixteenth.
 SAMPLED_TEXTS = 1024
 SAMPLED_WITH_IMAGES = 64
-NEIGHBOURS = 96
 TABLE_BYTES_PER_EXAMPLE = 60
 TABLE_BYTES_PER_TOKEN = 10
 
@@ -101,9 +99,9 @@ def _most_rows(prompt: Prompt, settings: ExtractSettings) -> int:
 
 
 def _distinct_share(job: Job, prefill: Prefill) -> float:
-    """Of the rows, the share that needs a node of its own. It is measured on neighbours, as a part would have them."""
+    """Of the rows, the share that needs a node of its own. It is measured on the first examples to be traced."""
     settings = job.settings
-    examples = list(islice(next(gather_pools(job.index.pending()), []), NEIGHBOURS))
+    examples = next(gather_pools(job.index.pending()), [])
     prompts = encode_pool(examples, job.checkpoint.encoder, settings, prefill).prompts
     rows = sum(_most_rows(prompt, settings) for prompt in prompts)
     prefixes = [np.empty(0, np.uint64)]

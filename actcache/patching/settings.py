@@ -1,17 +1,17 @@
 """The options of sweeps and knockouts. The command line shows these same defaults."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from actcache.data.sources import Data
 from actcache.runtime.errors import ActcacheError, require_choice, require_positive, require_seed
 from actcache.runtime.options import Names, listed
 from actcache.runtime.stages import StageSpec
 
 Positions = str | int | Iterable[str | int]
 Metric = Callable[[Any], Any]
-Pairs = Data | Mapping[str, Any]
+Pairs = str | os.PathLike[str] | Iterable[Any] | Mapping[str, Any]
 SITES = ("stage", "attention", "mlp", "head")
 PAIRS_HELP = """
 pairs: One pair, a list of them, or a file. A pair is `{"recipient": record, "donor": record, "answers": ["A", "C"]}`,

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from actcache.runtime.folders import Folder
+from actcache.runtime.hashes import digest_json
 from actcache.runtime.text.roles import ROLES
 from actcache.runtime.threads import map_ahead
 from actcache.store import arrays, parts
@@ -48,9 +49,14 @@ class StoredExample(NamedTuple):
 
     @property
     def state_keys(self) -> np.ndarray:
-        """Equal for rows that have the same state. Some position encodings switch at a power of two of the length."""
+        """Equal for rows that have the same state, which needs more than the same prefix.
+
+        Some position encodings switch at a power of two of the whole length, and LLaVA-OneVision cuts up an image only
+        if it is the prompt's only one.
+        """
         octave = (int(self.tokens["position"][-1]) // LEAST_SWITCH).bit_length()
-        return self.tokens["prefix"].astype(np.uint64) + np.uint64(octave)
+        context = int(digest_json([octave, self.fields.get("images")])[:16], 16)
+        return self.tokens["prefix"].astype(np.uint64) + np.uint64(context)
 
 
 class Writer:

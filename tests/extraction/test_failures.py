@@ -49,6 +49,7 @@ def test_repair_sets_parts_aside_and_says_which(cache):
 def test_an_interrupted_overwrite_goes_on(replaces, loaded, cache, monkeypatch):
     model, traced = loaded("llama"), []
     out = cache if replaces else cache.with_name("new")
+    model.capture("a")  # A first capture also proves that the model is causal.
 
     def count(*_):
         traced.append(1)

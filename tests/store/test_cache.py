@@ -9,14 +9,14 @@ from torch.utils.data import DataLoader
 
 import actcache
 from actcache import ActcacheError
-from actcache.store import batches, parts
+from actcache.store import batches
 from tests.conftest import sentences
 
 
 @pytest.fixture
 def chunked(loaded, tmp_path, monkeypatch):
     """Many chunks, and a shuffle buffer that holds only a few."""
-    monkeypatch.setattr(parts, "CHUNK_ROWS", 50)
+    monkeypatch.setattr(arrays, "CHUNK_ROWS", 50)
     monkeypatch.setattr(batches, "BUFFER_BYTES", 20_000)
     return actcache.extract(loaded("llama"), sentences(120), tmp_path)
 

@@ -19,7 +19,7 @@ from werkzeug.serving import make_server
 import actcache
 from actcache import ActcacheError
 from actcache.runtime.scratch import ByteStore
-from actcache.store import parts
+from actcache.store import arrays
 from tests.cli.test_commands import run
 from tests.conftest import sentences
 from tests.heads.conftest import QUESTIONS
@@ -85,7 +85,7 @@ def test_two_nodes_extract_to_s3_and_resume_after_a_kill(bucket, tiny, loaded, t
 
 
 def test_fits_fetch_each_chunk_once_and_survive_5xx(bucket, loaded, monkeypatch):
-    monkeypatch.setattr(parts, "CHUNK_ROWS", 1024)
+    monkeypatch.setattr(arrays, "CHUNK_ROWS", 1024)
     monkeypatch.setattr(bucket, "flaky", 40)
     cache = actcache.extract(loaded("llama"), sentences(120), "s3://bucket/cache", stages=[1])
     lens = actcache.lenses.fit_tuned("s3://bucket/cache", "s3://bucket/tuned")

@@ -157,11 +157,12 @@ def test_the_reply_survives_an_early_stop(loaded):
     model = loaded("llama")
     with model.generate("a cat", max_new_tokens=9) as tracer:
         whole = tracer.result.save()
+    unstopped = model.replies()
     with model.generate("a cat", max_new_tokens=9, eos_token_id=whole[0, -9].item()) as tracer:
         for _ in tracer.iter[:9]:
             model.stages[2] = model.stages[2]
     assert model.replies() == model.replies(whole[:, :-8])
-    assert model.replies() != model.replies(whole)
+    assert model.replies() != unstopped
 
 
 def test_positions(loaded, images):
