@@ -25,7 +25,7 @@ from actcache.tracing.backbone import Backbone
 from actcache.tracing.checkpoint import Checkpoint
 from actcache.tracing.generation import generation_options, stop_tokens
 from actcache.tracing.padded import PaddedBatch, pad_records
-from actcache.tracing.settings import MODEL_HELP, PROCESSOR_HELP, TEMPLATE_HELP, ModelSettings
+from actcache.tracing.settings import MODEL_HELP, PROCESSOR_HELP, TEMPLATE_HELP, WEIGHTS_HELP, ModelSettings
 from actcache.tracing.sites import Sites
 
 Records = Mapping[str, Any] | str | Iterable[Any]
@@ -36,7 +36,7 @@ records: One record or several. A record is a dict with `text`, `prompt` or `mes
 
 
 @checks_options
-@with_help(loading=MODEL_HELP, template=TEMPLATE_HELP)
+@with_help(loading=MODEL_HELP, weights=WEIGHTS_HELP, template=TEMPLATE_HELP)
 def load_model(
     name: Location,
     *,
@@ -46,6 +46,8 @@ def load_model(
     device_map: str | Mapping[str, Any] | None = None,
     processor: Mapping[str, Any] | None = None,
     template: Mapping[str, Any] | None = None,
+    adapter: Location | None = None,
+    bits: int | None = None,
 ) -> "Model":
     """Load a language or vision-language model, and prove that its readout gives its own logits.
 
@@ -53,6 +55,7 @@ def load_model(
         name: A Hub id or a folder. No remote code is run.
         {loading}
         {template}
+        {weights}
 
     Example:
         >>> model = actcache.load_model("HuggingFaceTB/SmolVLM-256M-Instruct", processor={"do_image_splitting": False})
@@ -146,6 +149,9 @@ class Model(Backbone):
         seed: int = ExtractSettings.seed,
         prefill: str | None = None,
         columns: Mapping[str, str] | None = None,
+        prompt: str | None = None,
+        image_root: Location | None = None,
+        fetch_urls: bool = False,
         subset: str | None = None,
         split: str | None = None,
         window: int | None = None,

@@ -1,6 +1,6 @@
 """Sweeps beside the usual loop: the tower once for each image, and then a batched decoder pass for each cell.
 
-The tower's time is left out on both sides. actcache's time has all else: encoding, clean runs and self-checks. The
+The tower and its connector are left out on both sides. actcache's time has all else, such as clean runs and checks. The
 loop's passes all cost the same, so a sample of its cells is timed, and checked against actcache's.
 """
 
@@ -27,8 +27,8 @@ JOBS = {"all sites at the last token": {}, "stages by text positions": {"sites":
 
 
 @contextmanager
-def clock(tower):
-    """Yields a list, which ends up holding the seconds that were spent outside the tower."""
+def clock(module):
+    """Yields a list, which ends up holding the seconds that were spent outside the tower and its connector."""
     seconds = [0.0]
 
     def count(sign):
@@ -36,7 +36,8 @@ def clock(tower):
             torch.cuda.synchronize()
         seconds[0] += sign * time.perf_counter()
 
-    with tower.register_forward_pre_hook(lambda *_: count(1)), tower.register_forward_hook(lambda *_: count(-1)):
+    stopping = module.model.vision_model.register_forward_pre_hook(lambda *_: count(1))
+    with stopping, module.model.connector.register_forward_hook(lambda *_: count(-1)):
         count(-1)
         yield seconds
         count(1)
@@ -125,13 +126,13 @@ def patching(splits=(False, True)):
             for name, options in JOBS.items():
                 for checks in ("checked shapes", "checked branches"):
                     model.learnt.pop(checks, None)
-                with clock(model.module.model.vision_model) as ours:
+                with clock(model.module) as ours:
                     cells = actcache.patching.sweep(model, pairs, prefill=PREFILL, **options).cells
                 own = cells.filter(pc.field("pair") == 0).to_pylist()
                 sample = random.Random(0).sample(own, PEER_BATCH * PEER_BATCHES[splitting])
                 donated, values, times = loop.donated(sample), [], []
                 for start in range(0, len(sample), PEER_BATCH):
-                    with clock(loop.plain.model.vision_model) as seconds:
+                    with clock(loop.plain) as seconds:
                         values += loop.patched(sample[start : start + PEER_BATCH], donated[start : start + PEER_BATCH])
                     times += seconds
                 job = f"{name}, {PAIRS} pairs of {loop.recipient.shape[1]:,} tokens, {len(cells):,} cells"

@@ -43,9 +43,8 @@ def reading():
             for cache in (exact, actcache.copy(exact, Path(folder, "int8"), store="int8")):
                 size = len(cache) * width * 2
                 (seconds,) = race(3, lambda cache=cache: sum(1 for _ in cache.batches(0)))
-                print(
-                    f"shuffled batches, {width:,} wide, {cache.header.store}: {size / seconds / 1e9:.2f} GB/s of bfloat16"
-                )
+                rate = size / seconds / 1e9
+                print(f"shuffled batches, {width:,} wide, {cache.header.store}: {rate:.2f} GB/s of bfloat16")
 
 
 def size():

@@ -38,6 +38,8 @@ def info(cache: str, as_json: bool) -> None:
     rows = {
         "model": facts["model"],
         "revision": facts["revision"],
+        "adapter": settings.get("adapter") and "LoRA of rank {rank}, alpha {alpha}".format(**settings["adapter"]),
+        "quantised": settings.get("quantisation"),
         "attention": "causal" if facts["causal"] else "not causal: some text positions see later tokens",
         "examples": f"{facts['examples']:,} in {facts['groups']:,} groups",
         "unfinished": facts["missing"] and f"{facts['missing']:,} examples to go; run extract again",

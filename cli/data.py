@@ -1,10 +1,12 @@
 """`actcache data`: make datasets."""
 
+from typing import Any
+
 import click
 
 import actcache
 from actcache.cli import options
-from actcache.data.wordings import ANSWER_READINGS, CONTRASTS, DEFAULT_WORDING, WORDINGS
+from actcache.data.wordings import ANSWER_READINGS, CONTRASTS, DEFAULT_ALPHABETS, DEFAULT_WORDING, WORDINGS
 
 
 @click.group()
@@ -31,20 +33,28 @@ def shapes(out: str, scenes: int, seed: int, overwrite: bool) -> None:
 @data.command()
 @click.argument("items")
 @options.output("the variants, as JSONL", "FILE")
-@click.option("--wording", type=click.Choice(list(WORDINGS)), default=DEFAULT_WORDING)
 @click.option(
-    "--answer", type=click.Choice(ANSWER_READINGS), default="auto", help="Whether it is an option's text or its index."
+    "--wording",
+    default=DEFAULT_WORDING,
+    callback=lambda _, __, text: text.replace("\\n", "\n"),
+    help=f"{', '.join(WORDINGS)}, or a text with {{question}} and {{options}}.",
 )
+@click.option(
+    "--alphabets", metavar="LIST", default=",".join(DEFAULT_ALPHABETS), help="Also punctuation, or as in WXYZ."
+)
+@click.option("--as-published", is_flag=True, help="One variant an item, with its options in their own order.")
+@click.option("--answer", type=click.Choice(ANSWER_READINGS), default="auto", help="How the answers are written.")
+@options.reading
 @options.overwrite
-def variants(items: str, out: str, wording: str, answer: str, overwrite: bool) -> None:
+def variants(items: str, out: str, **settings: Any) -> None:
     """Vary the answer's position and the labels' alphabet.
 
-    Each of ITEMS has a `question`, its `options` and the `answer`.
+    Each of ITEMS has a `question`, its `options` and the `answer`, or is as MMBench, MMMU, ScienceQA or A-OKVQA
+    have it.
 
     Example: actcache data variants items.jsonl -o variants.jsonl
     """
-    count = actcache.data.make_variants(items, out, wording=wording, answer=answer, overwrite=overwrite)
-    click.echo(f"Wrote {count:,} variants to {out}")
+    click.echo(f"Wrote {actcache.data.make_variants(items, out, **settings):,} variants to {out}")
 
 
 @data.command()

@@ -28,16 +28,8 @@ if TYPE_CHECKING:
 @click.option("--temperature", type=float, default=ExtractSettings.temperature, help="Of the reply. 0 is greedy.")
 @click.option("--top-p", type=float, default=ExtractSettings.top_p, help="Sample among this much of the probability.")
 @click.option("--seed", type=int, default=ExtractSettings.seed, help="Of sampling.")
-@click.option(
-    "--column",
-    "columns",
-    multiple=True,
-    metavar="FIELD=COLUMN",
-    callback=options.pairs(str),
-    help="Read a field from another column, as in prompt=question.",
-)
-@click.option("--subset", help="A Hugging Face dataset's configuration.")
-@click.option("--split", help="A Hugging Face dataset's split.")
+@options.reading
+@click.option("--prompt", help="What to ask of records that have only images.")
 @click.option(
     "--window",
     type=int,
@@ -51,7 +43,7 @@ if TYPE_CHECKING:
 def extract(model: str, data: tuple[str, ...], out: str | None, dry_run: bool, **settings: Any) -> None:
     """Trace MODEL over DATA and store its states.
 
-    MODEL is a Hub id or a folder. DATA is JSONL, JSON, CSV, TSV, Parquet or text files, a folder, or a
+    MODEL is a Hub id or a folder. DATA is JSONL, JSON, CSV, TSV, Parquet, text or image files, a folder, a zip, or a
     Hugging Face dataset. Run the same command again to resume, or to append new rows. The final stage is
     always stored.
 

@@ -75,6 +75,8 @@ template = click.option(
     callback=pairs(_setting),
     help="An argument of the chat template, as in enable_thinking=false.",
 )
+adapter = click.option("--adapter", help="A LoRA adapter's folder or id. One may also stand in for MODEL.")
+bits = click.option("--bits", type=click.Choice([4, 8]), help="Load the weights in this many bits, with bitsandbytes.")
 dtype = click.option("--dtype", type=click.Choice(DTYPES), default=ModelSettings.dtype)
 revision = click.option("--revision", help="The model's branch, tag or commit.")
 device = click.option("--device", help="cpu, cuda, cuda:1, ...  [default: the best one present]")
@@ -99,8 +101,29 @@ where = click.option(
 )
 
 
+def reading(command: Any) -> Any:
+    """The options of every command that reads a dataset as it was published."""
+    columns = click.option(
+        "--column",
+        "columns",
+        multiple=True,
+        metavar="FIELD=COLUMN",
+        callback=pairs(str),
+        help="Read a field from another column, as in image=picture.",
+    )
+    subset = click.option("--subset", help="A Hugging Face dataset's configuration.")
+    split = click.option("--split", help="A Hugging Face dataset's split.")
+    root = click.option("--image-root", metavar="DIR", help="The folder or zip that image paths are relative to.")
+    fetch = click.option("--fetch-urls", is_flag=True, help="Download the images that are given by URL.")
+    for option in reversed([columns, subset, split, root, fetch]):
+        command = option(command)
+    return command
+
+
 def tracing(command: Any) -> Any:
     """The options of every command that loads a model and traces records."""
-    for option in reversed([prefill, dtype, processor, template, revision, device, device_map, batch_tokens]):
+    for option in reversed(
+        [prefill, dtype, processor, template, adapter, bits, revision, device, device_map, batch_tokens]
+    ):
         command = option(command)
     return command

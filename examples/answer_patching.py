@@ -16,37 +16,31 @@ from matplotlib.figure import Figure
 
 import actcache
 
+VARIANTS_OF_A_SCENE = 12
+
 
 def main(name="HuggingFaceTB/SmolVLM-256M-Instruct", out="answer_patching.png", scenes=8):
     model = actcache.load_model(name, processor={"do_image_splitting": False})
-    stages, patched, read = range(len(model.stages)), [], []
     with tempfile.TemporaryDirectory() as folder:
-        variants = list(map(json.loads, actcache.data.make_shapes(folder, int(scenes)).read_text().splitlines()))
-        for first in range(0, len(variants), 12):  # The answer is A for the recipient and C for the donor.
-            recipient, donor = (
-                variants[first + at] | {"image": Path(folder, variants[first]["image"])} for at in (0, 2)
-            )
-            cache = model.capture([recipient, donor], positions="last", prefill=" Answer:")
-            a, _, c, _ = cache.choices["label_ids"][0].as_py()
-            logits = torch.stack([cache.readout(cache.states(stage)) for stage in stages])
-            margins = logits[..., c] - logits[..., a]
-            read.append(margins[:, 1] - margins[:, 0])
+        lines = actcache.data.make_shapes(folder, int(scenes)).read_text().splitlines()
+        variants = [variant | {"image": Path(folder, variant["image"])} for variant in map(json.loads, lines)]
+        # The answer is A for each recipient, and C for its donor.
+        recipients, donors = variants[::VARIANTS_OF_A_SCENE], variants[2::VARIANTS_OF_A_SCENE]
+        pairs = [{"recipient": recipient, "donor": donor} for recipient, donor in zip(recipients, donors, strict=True)]
+        patched = actcache.patching.sweep(model, pairs, sites="stage").recovery
+        cache = model.capture(recipients + donors, positions="last")
 
-            results = []  # One copy of the recipient for each stage, in one batch.
-            with model.trace([recipient] * len(stages), prefill=" Answer:"):
-                for stage in stages:
-                    model.stages[stage][stage, -1] = cache.states(stage)[1]
-                results.append(model.logits[:, -1].float().cpu())
-            patched.append(results[0][:, c] - results[0][:, a] - margins[-1, 0])
+    a, _, c, _ = cache.choices["label_ids"][0].as_py()
+    logits = torch.stack([cache.readout(cache.states(stage)) for stage in cache.stages])
+    of_recipients, of_donors = (logits[..., c] - logits[..., a]).chunk(2, dim=1)
+    gaps = (of_donors - of_recipients).mean(1)
+    curves = {"patching the last token": patched["recovery"].to_numpy(), "logit lens": (gaps / gaps[-1]).numpy()}
 
-    gap, zero = torch.stack(read).mean(0)[-1], torch.tensor(0.0)  # Means first: one pair's gap may be near zero.
-    curves = {"patching the last token": patched, "logit lens": read}
     figure = Figure(figsize=(6, 3.5), layout="constrained")
     axes = figure.subplots()
-    for label, rows in curves.items():
-        curve = actcache.recovery(torch.stack(rows).mean(0), zero, gap)
-        axes.plot(stages, curve, marker=".", label=label)
-        print(f"{label}: half of the {gap:.1f}-logit gap from stage {int((curve >= 0.5).int().argmax())}")
+    for label, curve in curves.items():
+        axes.plot(cache.stages, curve, marker=".", label=label)
+        print(f"{label}: half of the {gaps[-1]:.1f}-logit gap from stage {(curve >= 0.5).argmax()}")
     axes.set(xlabel="stage", ylabel="share of the donor's margin")
     axes.legend()
     figure.savefig(out, dpi=130)

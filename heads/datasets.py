@@ -16,6 +16,8 @@ import numpy as np
 from actcache.data.answers import Readings, choose_answers
 from actcache.data.fields import as_list, lowered
 from actcache.data.images import ImageFile, ImageFinder, load_image, looks_like_image, pixel_digest
+from actcache.data.items import Item, is_item, read_items
+from actcache.data.marks import numbered_images, numbered_parts
 from actcache.data.sources import Data, Record, Source, open_source
 from actcache.heads.questions import Question, State
 from actcache.runtime.errors import ActcacheError, blaming
@@ -97,7 +99,7 @@ def read_queries(source: Source, scratch: Path, *, labelled: bool = True) -> lis
     finder = ImageFinder(scratch)
     queries: list[Query] = []
     labels: list[WrittenLabel] = []
-    for number, record in enumerate(source.records):
+    for number, record in enumerate(_with_questions(source.records)):
         with blaming(record.place):
             for query, label, target in _record_queries(record, number, finder):
                 queries.append(query)
@@ -116,6 +118,25 @@ def parse_questions(questions: Any, form: str = "json") -> dict[str, Question]:
         with blaming(f"question {name!r}"):
             parsed[name] = Question.parse(question, form)
     return parsed
+
+
+def _with_questions(records: Iterator[Record]) -> Iterator[Record]:
+    """The records, with each multiple-choice item as a `choice` among its options."""
+    remedy = "write the answers as letters"
+    for record, item in read_items(records, {}, "auto", remedy, is_item):
+        with blaming(record.place):
+            asked = record._replace(value=_as_choice(item), form="json") if item else record
+        yield asked
+
+
+def _as_choice(item: Item) -> dict[str, Any]:
+    images = [image for name in ("image", "images") for image in as_list(item.columns.get(name))]
+    if numbered := numbered_images(item.columns):
+        _, images = numbered_parts(" ".join([item.question, *item.options]), numbered)
+    state = {"images": images} | ({"context": item.hint} if item.hint else {})
+    question = {"type": "choice", "instructions": item.question, "criteria": item.options}
+    groups = {name: value for name, value in item.columns.items() if name.lower() in GROUPS}
+    return groups | {"id": item.name, "state": state, "question": question, "label": item.correct}
 
 
 def _record_queries(record: Record, number: int, finder: ImageFinder) -> Iterator[tuple[Query, Any, Any]]:

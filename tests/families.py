@@ -62,13 +62,13 @@ def tokenizer(*unnamed, bos=False, **named):
     return hf.PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=named, **specials)
 
 
-def _qwen(config_class, processor_class, sections, vision, patch, video):
+def _qwen(config_class, processor_class, sections, vision, patch, video, text=None):
     marks = "<|vision_start|>", "<|vision_end|>"
     words = tokenizer(*marks, image_token="<|image_pad|>", video_token="<|video_pad|>")
     start, end = words.convert_tokens_to_ids(marks)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections}
     config = config_class(
-        text_config=TEXT | {"head_dim": 16, "rope_parameters": rope},
+        text_config=TEXT | {"head_dim": 16, "rope_parameters": rope} | (text or {}),
         vision_config={"hidden_size": 16, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 32} | vision,
         image_token_id=words.image_token_id,
         video_token_id=words.video_token_id,
@@ -88,6 +88,11 @@ def qwen2_5_vl():
 def qwen3_vl():
     vision = {"depth": 3, "deepstack_visual_indexes": [0, 1], "num_position_embeddings": 16}
     return _qwen(hf.Qwen3VLConfig, hf.Qwen3VLProcessor, [4, 2, 2], vision, 16, hf.Qwen3VLVideoProcessor())
+
+
+def qwen3_5_vl():
+    vision = {"depth": 2, "num_position_embeddings": 16}
+    return _qwen(hf.Qwen3_5Config, hf.Qwen3VLProcessor, [2, 1, 1], vision, 16, hf.Qwen3VLVideoProcessor(), HYBRID)
 
 
 def internvl():
@@ -215,6 +220,8 @@ HYBRID = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
 }
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 16}
+TEXT_FAMILIES["qwen3_moe"] = lambda: _chatting(hf.Qwen3MoeConfig(**TEXT, **EXPERTS))
 UNLISTED_FAMILIES["qwen3_5"] = lambda: _chatting(hf.Qwen3_5TextConfig(**TEXT, **HYBRID))
 REFUSED_FAMILIES = {
     "opt": lambda: (
@@ -222,13 +229,19 @@ REFUSED_FAMILIES = {
         tokenizer(),
     ),
 }
-FAMILIES = VISION_FAMILIES | TEXT_FAMILIES | UNLISTED_FAMILIES | REFUSED_FAMILIES | {"modernvbert": modernvbert}
+FAMILIES = (
+    VISION_FAMILIES
+    | TEXT_FAMILIES
+    | UNLISTED_FAMILIES
+    | REFUSED_FAMILIES
+    | {"modernvbert": modernvbert, "qwen3_5_vl": qwen3_5_vl}
+)
 
 
 def auto_class(family):
     if family == "modernvbert":
         return hf.AutoModelForMaskedLM
-    return hf.AutoModelForImageTextToText if family in VISION_FAMILIES else hf.AutoModelForCausalLM
+    return hf.AutoModelForImageTextToText if family in (*VISION_FAMILIES, "qwen3_5_vl") else hf.AutoModelForCausalLM
 
 
 def save_tiny(family, folder, seed=0):

@@ -32,9 +32,8 @@ def test_first_lens(example, tiny, tmp_path):
 
 def test_patching(example, tiny):
     assert example("answer_patching", tiny("idefics3"), "a.png", 2).count("-logit gap from stage") == 2
-    assert re.search(
-        r"image: .* at \[0.*last token: .*4\]", example("token_patching", tiny("idefics3"), "b.png", 1), re.S
-    )
+    output = example("token_patching", tiny("idefics3"), "b.png", 1)
+    assert re.search(r"image: .* at \[0.*last: .*4\].* (\S+) logits by hand, \1 in the sweep", output, re.S)
     assert Path("a.png").exists() and Path("b.png").exists()
 
 

@@ -39,12 +39,33 @@ def test_a_stored_cache_and_lens_open(folder):
 
 @pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
 def test_a_stored_head_opens(folder):
-    head = actcache.heads.load(folder / "head", backbone=folder / "backbone", dtype="float32")
+    head = actcache.heads.load(folder / "head", backbone=BACKBONE, dtype="float32")
     stored = json.loads((folder / "answers.json").read_text())
     answers = head.predict("a cat", stored["questions"])["answers"]
     for name, field in {"a": "probabilities", "b": "probabilities", "c": "noul"}.items():
         assert answers[name][field] == pytest.approx(stored["answers"][name][field], abs=2e-4)
     assert (len(head.history), len(head.training.test_groups)) == (6, 6)
+
+
+def test_stored_sites_replies_and_int8_open():
+    expected = safetensors.torch.load_file(FIXTURES / "v2/expected.safetensors")
+    assert torch.equal(actcache.open(FIXTURES / "v2/cache").states(2, site="head"), expected["heads"])
+    replies = actcache.open(FIXTURES / "v2/replies")
+    assert actcache.verify(FIXTURES / "v2/replies") == (1, [], 0)
+    assert replies.info()["nodes"] < len(replies)
+    assert replies.select(generated=True).tokens["token_id"].to_pylist() == expected["reply_ids"].tolist()
+    assert replies.examples["finished"].to_pylist() == [False, False]
+    assert torch.allclose(replies.states(2, site="mlp"), expected["reply_updates"], atol=1e-6)
+    assert torch.equal(replies.states(4), expected["reply_finals"])
+
+
+def test_a_cache_of_format_1_is_copied_as_it_is_or_into_int8(tmp_path):
+    old = actcache.open(FIXTURES / "v1/cache")
+    for store, version, tolerance in (("exact", 1, 0), ("int8", 2, 0.05)):
+        copied = actcache.copy(old, tmp_path / store, store=store)
+        assert (copied.info()["format_version"], copied.tokens) == (version, old.tokens)
+        assert torch.allclose(copied.states(2), old.states(2), rtol=0, atol=tolerance * old.states(2).abs().max())
+        assert actcache.lenses.evaluate(FIXTURES / "v1/lens", copied).groups == 1
 
 
 @pytest.fixture

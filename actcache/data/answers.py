@@ -1,13 +1,17 @@
-"""Whether a file's answers are their options' texts or their indices. It is decided once, for the whole file.
+"""Whether a file's answers are their options' texts, indices or letters. It is decided once, for the whole file.
 
 With the options 1, 2, 3 and 4, the answer 1 could be the first or the second. One row cannot tell, but a file
 usually can: some other row fits only one reading.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from actcache.runtime.errors import RowError
+
+Owner = TypeVar("Owner")
+NAMES = {"as_index": "an index", "as_text": "a name", "as_letter": "a letter"}
 
 
 class Readings(NamedTuple):
@@ -17,22 +21,48 @@ class Readings(NamedTuple):
     answer: object
     as_text: int | None
     as_index: int | None
+    as_letter: int | None = None
+
+    @property
+    def fitting(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in NAMES if getattr(self, name) is not None}
+
+
+def settle_answers(rows: Iterable[tuple[Owner, Readings | None]], remedy: str) -> Iterator[tuple[Owner, int | None]]:
+    """Each row's option, in order. A row waits only until the rows so far leave it one meaning.
+
+    `remedy` says how to settle a file that could be read in several ways.
+    """
+    surviving = set(NAMES)
+    waiting: deque[tuple[Owner, Readings | None]] = deque()
+    settled_by_others: Readings | None = None
+    for owner, readings in rows:
+        waiting.append((owner, readings))
+        if readings is not None:
+            surviving &= readings.fitting.keys()
+        if settled_by_others and not surviving:
+            raise _ambiguous(settled_by_others, remedy)
+        while waiting:
+            first, own = waiting[0]
+            fitting = own.fitting if own else {}
+            meanings = {fitting[name] for name in surviving.intersection(fitting) or fitting}
+            if len(meanings) > 1:
+                break
+            if len(set(fitting.values())) > 1:
+                settled_by_others = settled_by_others or own
+            waiting.popleft()
+            yield first, next(iter(meanings), None)
+        if waiting and not surviving:
+            break
+    if waiting and (undecided := waiting[0][1]):
+        raise _ambiguous(undecided, remedy)
 
 
 def choose_answers(rows: Sequence[Readings], remedy: str) -> list[int]:
-    """Each row's option. `remedy` says how to settle a file that could be read in both ways."""
-    for row in rows:
-        if row.as_text is None and row.as_index is None:
-            raise RowError(
-                row.place, f"the answer {row.answer!r} is neither the text of an option nor its index from 0"
-            )
-    as_texts = [row.as_text for row in rows if row.as_text is not None]
-    as_indices = [row.as_index for row in rows if row.as_index is not None]
-    if len(as_texts) == len(rows) > len(as_indices):
-        return as_texts
-    if len(as_indices) == len(rows) > len(as_texts):
-        return as_indices
-    for row in rows:
-        if None not in (row.as_text, row.as_index) and row.as_text != row.as_index:
-            raise RowError(row.place, f"the answer {row.answer} could be an index or a name; {remedy}")
-    return [row.as_index or 0 if row.as_text is None else row.as_text for row in rows]
+    """The same, for rows that each fit some reading."""
+    return [option or 0 for _, option in settle_answers(((row, row) for row in rows), remedy)]
+
+
+def _ambiguous(row: Readings, remedy: str) -> RowError:
+    kinds = " or ".join(NAMES[name] for name in row.fitting)
+    return RowError(row.place, f"the answer {row.answer} could be {kinds}; {remedy}")

@@ -5,13 +5,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from actcache.data.images import ImageFile
+from actcache.data.marks import MARK, split_at_marks
 from actcache.runtime.errors import ActcacheError
 
 SPEAKERS = ("system", "user", "assistant", "tool")
+SHAREGPT_SPEAKERS = {"human": "user", "gpt": "assistant", "observation": "tool"}
 UNREAD_KEYS = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking", "image", "images", "audio")
 IMAGE_KEYS = ("image", "path", "url")
 # The keys that each type of content item may have. TRL's datasets number their images with `index`.
 ITEM_KEYS = {"text": {"type", "text"}, "image": {"type", "index", *IMAGE_KEYS}}
+# OpenAI's types, each with ours.
+OPENAI_TYPES = {"input_text": "text", "output_text": "text", "image_url": "image", "input_image": "image"}
 ITEMS_AS_JSON = re.compile(r'\s*\[\s*\{.*"type"\s*:\s*"(?:text|image)".*\}\s*\]\s*', re.DOTALL)
 
 
@@ -29,7 +33,8 @@ class Reply(str):
 
 def reply_ids(messages: list[Any]) -> list[int] | None:
     """Of a chat that `parse_chat` has accepted, if it ends with such a reply."""
-    items = _content_items(messages[-1]) if len(messages) > 1 and messages[-1]["role"] == "assistant" else []
+    last = _from_sharegpt(messages[-1])
+    items = _content_items(last) if len(messages) > 1 and last["role"] == "assistant" else []
     text = items[0].get("text") if len(items) == 1 else None
     return text.ids if isinstance(text, Reply) else None
 
@@ -40,7 +45,7 @@ def parse_chat(
     """The turns, and their images in order. The record's `own_images` fill the chat's empty slots."""
     turns = []
     slots: list[ImageFile | None] = []
-    for message in messages:
+    for message in map(_from_sharegpt, messages):
         items = _content_items(message)
         turn = Turn(message["role"], [])
         for item in items:
@@ -54,6 +59,11 @@ def parse_chat(
             slots.append(find_image(given[0]) if given else None)
         turns.append(turn)
     first_user = next((turn for turn in turns if turn.speaker == "user"), None)
+    marks = sum(part.count(MARK) for turn in turns for part in turn.parts if part)
+    if own_images and not slots and marks == len(own_images):
+        return [
+            Turn(speaker, [each for part in parts for each in split_at_marks(part or "")]) for speaker, parts in turns
+        ], own_images
     if own_images and not slots and first_user:
         first_user.parts[:0] = [None] * len(own_images)
         return turns, own_images
@@ -67,6 +77,23 @@ def require_text(value: Any, name: str) -> str:
     if not isinstance(value, str):
         raise ActcacheError(f"{name} must be a string, not {type(value).__name__}")
     return str(value)
+
+
+def _from_sharegpt(message: Any) -> Any:
+    if not isinstance(message, Mapping) or message.get("from") is None or message.get("role") is not None:
+        return message
+    speaker = str(message["from"]).strip().lower()
+    return {**message, "role": SHAREGPT_SPEAKERS.get(speaker, speaker), "content": message.get("value")}
+
+
+def _from_openai(item: Any) -> Any:
+    """`detail` says how OpenAI's own service is to size the image, and means nothing to another model."""
+    if not isinstance(item, Mapping) or not isinstance(item.get("type"), str) or item["type"] not in OPENAI_TYPES:
+        return item
+    ours = {key: value for key, value in item.items() if key not in ("image_url", "detail")}
+    ours["type"] = OPENAI_TYPES[item["type"]]
+    url = item.get("image_url")
+    return ours | {"url": url.get("url") if isinstance(url, Mapping) else url}
 
 
 def _content_items(message: Any) -> list[dict[str, Any]]:
@@ -84,7 +111,7 @@ def _content_items(message: Any) -> list[dict[str, Any]]:
     if not isinstance(content, list | tuple) and getattr(content, "ndim", None) != 1:
         return [{"type": "text", "text": content}]
     items = []
-    for item in content:  # type: ignore[union-attr]
+    for item in map(_from_openai, content):  # type: ignore[arg-type]
         kind = item.get("type") if isinstance(item, Mapping) else type(item).__name__
         if kind not in ITEM_KEYS:
             raise ActcacheError(f"message content of type {kind!r} is not supported; use text or image")

@@ -2,25 +2,29 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from actcache.data.chats import Turn, is_given, parse_chat, reply_ids, require_text
 from actcache.data.choices import Choices, parse_choices
 from actcache.data.fields import (
+    CHATS,
     CONTENT,
     GROUPS,
     IDS,
     IMAGES,
     PASSAGE,
     UNAPPLIED,
+    as_json,
     as_list,
     list_fields,
     lowered,
     name_fields,
 )
 from actcache.data.images import ImageFile, ImageFinder
+from actcache.data.locations import is_inline
+from actcache.data.marks import numbered_images, numbered_parts, prompt_parts
 from actcache.data.sources import Record
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.hashes import digest_json
@@ -44,6 +48,13 @@ class Example:
     """Whether it is the text before a word, of which only the last state is wanted."""
     reply_ids: list[int] | None = None
     """The tokens of its last message, if that came straight from a model."""
+    class_names: dict[str, str] = field(default_factory=dict)
+    """More columns, which name the classes that others number. They are no part of its digest."""
+
+    @property
+    def may_repeat_its_id(self) -> bool:
+        """LLaVA's files name a conversation after its image."""
+        return any(name.strip().lower() in CHATS for name in self.columns)
 
     @property
     def texts(self) -> list[str]:
@@ -84,18 +95,23 @@ def parse_example(record: Record, number: int, finder: ImageFinder, columns: Map
     """`number` names a record that has no id. `columns` gives the column of each field that has another name."""
     fields = name_fields(record.read(), columns)
     is_passage = all(fields.get(name) is None for name in CONTENT) and {"t", "w"} <= lowered(fields).keys()
-    parse = _parse_passage if is_passage else _parse
-    example = parse(fields, number, record.place, partial(finder.find, base=record.base))
+    find_image = partial(finder.find, base=record.base)
+    if is_passage:
+        example = _parse_passage(fields, number, record.place, find_image)
+    else:
+        example = _parse(fields, number, record.place, find_image, columns)
     for name, value in fields.items():
         lower = name.strip().lower()
         # Beside raw text, the others only describe it.
         applies = lower in UNAPPLIED and (lower == "prefill" or not example.raw)
+        if lower == "system" and example.turns[0] == Turn("system", [value]):
+            continue
         if applies and lower not in columns and is_given(value):
             raise ActcacheError(
                 f"its `{name}` would not reach the model; {UNAPPLIED[lower]}, or keep it as a mere column with "
                 f"--column {lower}="
             )
-    return example
+    return replace(example, class_names=record.class_names)
 
 
 def text_digest(text: str) -> str:
@@ -103,13 +119,31 @@ def text_digest(text: str) -> str:
     return digest_json([Turn("user", [text])])
 
 
-def _parse(fields: dict[str, Any], number: int, place: str, find_image: Callable[[Any], ImageFile]) -> Example:
+def _parse(
+    fields: dict[str, Any], number: int, place: str, find_image: Callable[[Any], ImageFile], columns: Mapping[str, str]
+) -> Example:
+    """`columns` are those that the user chose, which leaves no other to be read for the same field."""
     content = _content_field(fields)
     images = [find_image(value) for name in IMAGES for value in as_list(fields.get(name))]
-    if content == "messages":
-        turns, images = parse_chat(as_list(fields[content]), images, find_image)
+    messages = None
+    if content not in ("text", "prompt"):
+        messages = as_list(fields[content])
+        turns, images = parse_chat(messages, images, find_image)
+        system = next((value for name, value in fields.items() if name.strip().lower() == "system"), None)
+        if system and isinstance(system, str) and "system" not in columns and turns and turns[0].speaker != "system":
+            turns.insert(0, Turn("system", [system]))
     else:
-        turns = [Turn("user", [*[None] * len(images), require_text(fields[content], f"`{content}`")])]
+        text = require_text(fields[content], f"`{content}`")
+        parts = prompt_parts(text, len(images))
+        if (
+            content == "prompt"
+            and not images
+            and columns.keys().isdisjoint(IMAGES)
+            and (numbered := numbered_images(fields))
+        ):
+            parts, values = numbered_parts(text, numbered)
+            images = list(map(find_image, values))
+        turns = [Turn("user", parts)]
     if content == "text" and images:
         raise ActcacheError("`text` is raw text and takes no image; name it `prompt` (--column prompt=text)")
     if not images and not any(part and part.strip() for turn in turns for part in turn.parts):
@@ -118,6 +152,7 @@ def _parse(fields: dict[str, Any], number: int, place: str, find_image: Callable
     if choices and turns[-1].speaker == "assistant":
         raise ActcacheError("a multiple-choice record must end before the reply; open that with --prefill")
     subjects = [image.digest for image in images] or [digest_json(turns)]
+    kept = {name: as_json(value) for name, value in fields.items() if name not in ("id", "example_id", "group")}
     return Example(
         id=_first_given(fields, IDS) or str(number),
         group=_first_given(fields, GROUPS) or subjects[0],
@@ -125,10 +160,10 @@ def _parse(fields: dict[str, Any], number: int, place: str, find_image: Callable
         turns=turns,
         raw=content == "text",
         images=images,
-        columns={name: _as_json(value) for name, value in fields.items() if name not in ("id", "example_id", "group")},
+        columns=_without_inline_images(kept) if images else kept,
         subjects=subjects,
         choices=choices,
-        reply_ids=reply_ids(as_list(fields[content])) if content == "messages" else None,
+        reply_ids=reply_ids(messages) if messages else None,
     )
 
 
@@ -138,7 +173,7 @@ def _parse_passage(fields: dict[str, Any], number: int, place: str, find_image: 
     text = require_text(fields["t"] or "", "`t`").rstrip()
     if not (word and text):
         raise ActcacheError("a passage needs a word `w` and a text `t`")
-    example = _parse(fields | {"text": text}, number, place, find_image)
+    example = _parse(fields | {"text": text}, number, place, find_image, {})
     document = _first_given(fields, ("document",))
     subjects = [document, *example.subjects] if document else example.subjects
     return replace(
@@ -152,31 +187,28 @@ def _parse_passage(fields: dict[str, Any], number: int, place: str, find_image: 
 
 def _content_field(fields: dict[str, Any]) -> str:
     given = [name for name in CONTENT if fields.get(name) is not None]
+    given = given or [name for name, value in fields.items() if name.strip().lower() in CHATS and value is not None]
     if len(given) == 1:
         return given[0]
     if not given and (blank := [name for name in CONTENT if name in fields]):
         raise ActcacheError(f"`{blank[0]}` is empty")
+    if not given and any(fields.get(name) is not None for name in IMAGES) and fields.keys() <= {"id", "label", *IMAGES}:
+        raise ActcacheError("it is an image with nothing to ask of it; pass --prompt")
     raise ActcacheError(
         f"it needs exactly one of `text`, `prompt` and `messages`, and has {list_fields(fields)}; "
         "choose a column with --column prompt=NAME"
     )
 
 
+def _without_inline_images(value: Any) -> Any:
+    """A cache keeps thumbnails, and has no use for an image's base64."""
+    if isinstance(value, dict):
+        return {name: _without_inline_images(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_inline_images, value))
+    return None if isinstance(value, str) and is_inline(value.lstrip("['\" ")) else value
+
+
 def _first_given(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
-    values = (str(_as_json(fields[name])).strip() for name in names if fields.get(name) is not None)
+    values = (str(as_json(fields[name])).strip() for name in names if fields.get(name) is not None)
     return next(filter(None, values), None)
-
-
-def _as_json(value: Any) -> Any:
-    """The value as JSON can hold it. Embedded images and other binary values become null."""
-    if isinstance(value, Mapping):
-        return {str(key): _as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if getattr(value, "ndim", 0) > 1 and str(value.dtype).endswith("uint8"):
-        return None
-    if hasattr(value, "tolist"):
-        return _as_json(value.tolist())
-    return None if isinstance(value, bytes) or hasattr(value, "tobytes") else str(value)

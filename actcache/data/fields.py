@@ -1,14 +1,21 @@
 """The fields of a record, under whatever names its file gives them."""
 
+import ast
+import io
 import json
 import math
 import re
+import tokenize
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from actcache.runtime.errors import ActcacheError
 
 CONTENT = ("text", "prompt", "messages")
+# ShareGPT's name for `messages`.
+CHATS = ("conversations",)
 PASSAGE = ("t", "w", "s", "ceiling", "document")
 IMAGES = ("image", "images")
 IDS = ("id", "example_id", "variant_id")
@@ -66,12 +73,9 @@ def lowered(record: Any) -> dict[str, Any]:
 
 
 def as_list(value: Any) -> list[Any]:
-    """One value or several. A table cell holds several as a JSON list."""
+    """One value or several. A table cell holds several as a list in JSON or in Python."""
     if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
-        try:
-            return json.loads(value)
-        except json.JSONDecodeError as error:
-            raise ActcacheError(f"{value[:40]!r} is not a JSON list: {error.msg}") from None
+        return _parse_list(value)
     if value is None or (isinstance(value, str) and not value):
         return []
     if getattr(value, "ndim", None) == 1:  # pandas holds a list as an array.
@@ -94,6 +98,35 @@ def as_index(value: Any, count: int, name: str) -> int:
 
 def list_fields(record: Mapping[str, Any]) -> str:
     return ", ".join(f"`{name}`" for name, value in record.items() if value is not None) or "no values"
+
+
+def as_json(value: Any) -> Any:
+    """The value as JSON can hold it. Embedded images and other binary values become null."""
+    if isinstance(value, Mapping):
+        return {str(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if getattr(value, "ndim", 0) > 1 and str(value.dtype).endswith("uint8"):
+        return None
+    if hasattr(value, "tolist"):
+        return as_json(value.tolist())
+    return None if isinstance(value, bytes) or hasattr(value, "tobytes") else str(value)
+
+
+def _parse_list(text: str) -> list[Any]:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        cause = error.msg
+    # NumPy prints ['a' 'b'], which Python would read as one text.
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError), warnings.catch_warnings(action="ignore"):
+        values = ast.literal_eval(text.strip())
+        tokens = [token.type for token in tokenize.generate_tokens(io.StringIO(text.strip()).readline)]
+        if isinstance(values, list) and tokens.count(tokenize.STRING) == sum(isinstance(each, str) for each in values):
+            return values
+    raise ActcacheError(f"{text[:40]!r} is not a JSON list, nor Python's: {cause}")
 
 
 def _is_missing(value: Any) -> bool:

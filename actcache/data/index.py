@@ -4,14 +4,17 @@ Reading everything before the model loads finds a bad row in seconds, not on the
 examples that share an image be traced together, wherever they stand in the file, in constant memory.
 """
 
+import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Self
 
 from actcache.data.examples import Example, parse_example
 from actcache.data.fields import FIELDS, IMAGES
 from actcache.data.images import ImageFinder, looks_like_image
+from actcache.data.items import with_prompts
 from actcache.data.sources import Record, Source
 from actcache.runtime.errors import ActcacheError, RowError, StorageError
 from actcache.runtime.progress import progress
@@ -56,11 +59,18 @@ class ExampleIndex:
         if isinstance(error, sqlite3.OperationalError):
             raise no_room(error) from None
 
-    def scan(self, source: Source, columns: Mapping[str, str], cut: Callable[[str], list[str]] | None = None) -> None:
+    def scan(
+        self,
+        source: Source,
+        columns: Mapping[str, str],
+        cut: Callable[[str], list[str]] | None = None,
+        image_root: str | os.PathLike[str] | None = None,
+        fetch_urls: bool = False,
+    ) -> None:
         """Read and check every record. `cut`, if given, divides a raw text into windows."""
-        finder = ImageFinder(self._scratch)
+        finder = ImageFinder(self._scratch, image_root, fetch_urls)
         with progress("read", None, "records") as advance:
-            for number, record in enumerate(source.records):
+            for number, record in enumerate(with_prompts(source.records, columns)):
                 try:
                     examples = _cut_up(parse_example(record, number, finder, columns), cut)
                 except StorageError:
@@ -175,9 +185,13 @@ class ExampleIndex:
                 (example.id, example.digest, example.place, example.image_key, size, bool(example.choices)),
             ).lastrowid
         except sqlite3.IntegrityError:
+            if example.may_repeat_its_id:
+                (count,) = self._db.execute("SELECT max(number) FROM examples").fetchone()
+                return self._add(replace(example, id=f"{example.id}#{count}"))
             (first,) = self._db.execute("SELECT place FROM examples WHERE id = ?", (example.id,)).fetchone()
             raise RowError(example.place, f"the id {example.id!r} is a duplicate of {first}") from None
         self._db.execute("INSERT INTO contents VALUES (?, ?)", (number, example.to_json()))
+        return None
 
     def _load(self, number: int) -> Example:
         (content,) = self._db.execute("SELECT json FROM contents WHERE number = ?", (number,)).fetchone()

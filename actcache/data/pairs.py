@@ -11,13 +11,13 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import product
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from actcache.data.choices import Choices, parse_choices
-from actcache.data.fields import GROUPS, IMAGES, as_list, lowered, name_fields
+from actcache.data.copies import ImageCopier
+from actcache.data.fields import GROUPS, IMAGES, as_json, as_list, lowered, name_fields
+from actcache.data.marks import numbered_images
 from actcache.data.sources import Data, Record, open_source
-from actcache.data.variants import rebase_images
 from actcache.data.wordings import CONTRASTS
 from actcache.runtime.errors import ActcacheError, blaming, require_choice, require_seed
 from actcache.runtime.folders import Location
@@ -39,7 +39,8 @@ class Variant(NamedTuple):
 
     @property
     def images(self) -> list[str]:
-        return [image for name in IMAGES for image in as_list(self.fields.get(name))]
+        named = [image for name in IMAGES for image in as_list(self.fields.get(name))]
+        return named or list(numbered_images(self.fields).values())
 
     @property
     def scene(self) -> str:
@@ -81,7 +82,7 @@ def make_pairs(
     require_seed(seed)
     source = open_source(variants, ["prompt"])
     output = OutputFile.claim(out, overwrite=overwrite, inputs=source.files)
-    items = _read_items(source.records, alphabet, Path(output.folder.path))
+    items = _read_items(source.records, alphabet, ImageCopier(output))
     pairs = list(PAIRINGS[contrast](items, random.Random(seed)))
     if not pairs:
         raise ActcacheError(f"{source.name} has no pair for the contrast {contrast}, which needs {NEEDS[contrast]}")
@@ -92,11 +93,11 @@ def make_pairs(
     return len(pairs)
 
 
-def _read_items(records: Iterator[Record], alphabet: str | None, folder: Path) -> list[Rotations]:
+def _read_items(records: Iterator[Record], alphabet: str | None, copier: ImageCopier) -> list[Rotations]:
     schemes: dict[str, dict[str, dict[int, Variant]]] = defaultdict(lambda: defaultdict(dict))
     for record in records:
         with blaming(record.place):
-            fields = rebase_images(name_fields(record.read(), {}), record.base, folder)
+            fields = as_json(copier.rebased(name_fields(record.read(), {}), record.base))
             about = lowered(fields)
             choices = parse_choices(fields)
             if choices is None or about.get("item_id") in (None, ""):
@@ -193,10 +194,7 @@ def _line(contrast: str, recipient: Variant, donor: Variant) -> str:
     pair = {"id": f"{name(donor)}->{name(recipient)}", "contrast": contrast}
     if split := recipient.about.get("split"):
         pair["split"] = split
-    try:
-        return json.dumps(pair | {"recipient": recipient.fields, "donor": donor.fields}) + "\n"
-    except TypeError as error:
-        raise ActcacheError(f"{pair['id']}: {error}") from None
+    return json.dumps(pair | {"recipient": recipient.fields, "donor": donor.fields}) + "\n"
 
 
 PAIRINGS = dict(

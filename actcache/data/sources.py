@@ -2,18 +2,20 @@
 
 import glob
 import os
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from actcache.data.readers import arrow, documents, lines, listing, tables
+from actcache.data.files import COMPRESSIONS, format_of, zip_of
+from actcache.data.images import IMAGE_SUFFIXES
+from actcache.data.locations import HUB_ID
+from actcache.data.readers import arrow, documents, lines, listing, references, tables
 from actcache.data.readers.listing import DOCUMENT_SUFFIXES, RECORD_SUFFIXES
 from actcache.runtime.errors import ActcacheError
 
 Data = str | os.PathLike[str] | Iterable[Any]
-SUFFIXES = RECORD_SUFFIXES + DOCUMENT_SUFFIXES
-HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+SUFFIXES = (*RECORD_SUFFIXES, *DOCUMENT_SUFFIXES, *COMPRESSIONS, ".zip")
 
 
 class Record(NamedTuple):
@@ -31,6 +33,14 @@ class Record(NamedTuple):
             raise self.value
         return self.value
 
+    @property
+    def class_names(self) -> dict[str, str]:
+        """For each column `NAME` in which a dataset numbers classes, `NAME_name` with the name of this record's."""
+        return getattr(self.value, "class_names", {})
+
+    def with_fields(self, fields: dict[str, Any]) -> "Record":
+        return self._replace(value=arrow.ClassedRow(fields, self.class_names))
+
 
 class Source(NamedTuple):
     name: str
@@ -42,9 +52,17 @@ class Source(NamedTuple):
 
 
 def open_source(
-    data: Data, key_columns: Collection[str], *, subset: str | None = None, split: str | None = None
+    data: Data,
+    key_columns: Collection[str],
+    *,
+    subset: str | None = None,
+    split: str | None = None,
+    pictures: bool = False,
 ) -> Source:
-    """Choose the readers for `data`. A table's header is the first row with one of `key_columns`."""
+    """Choose the readers for `data`. A table's header is the first row with one of `key_columns`.
+
+    With `pictures`, a folder's images are its data rather than any documents beside them.
+    """
     if not (isinstance(data, str | os.PathLike) or names_files(data)):
         if subset or (split and not isinstance(data, dict)):
             raise ActcacheError("--subset and --split choose within a dataset's folder or id, not among records")
@@ -54,11 +72,18 @@ def open_source(
     path = Path(names[0])
     if len(names) == 1 and _is_dataset(names[0], subset):
         return Source(name, _records(arrow.read_dataset(name, subset, split), path, "arrow"), [path])
-    if subset or (split and not all(Path(each).is_dir() for each in names)):
+    if subset or (split and not all(Path(each).is_dir() or zip_of(Path(each)) for each in names)):
         raise ActcacheError(f"--subset and --split are for Hugging Face datasets, and {name} is not one")
-    files = list({file.resolve(): file for each in names for file in _expand(each, split)}.values())
-    prose = [file for file in files if file.suffix.lower() in DOCUMENT_SUFFIXES]
+    files = list({file.resolve(): file for each in names for file in _expand(each, split, pictures)}.values())
+    prose = [file for file in files if format_of(file) in DOCUMENT_SUFFIXES]
     read = [*map(Path, names), *files]
+    root = Path(os.path.commonpath([_fixed_folder(each).absolute() for each in names]))
+    if any(format_of(file) in IMAGE_SUFFIXES for file in files):
+        if other := next((file for file in files if format_of(file) not in IMAGE_SUFFIXES), None):
+            raise ActcacheError(
+                f"{name} has both images and {other}; name the file that lists the images, or them alone"
+            )
+        return Source(name, _records((_picture(file.absolute(), root) for file in files), root), read)
     if not prose:
         return Source(name, (record for file in files for record in _read_file(file, key_columns)), read)
     if len(prose) < len(files):
@@ -66,9 +91,8 @@ def open_source(
         raise ActcacheError(
             f"{name} has both documents ({prose[0]}) and records ({other}); name those to read, as in *{other.suffix}"
         )
-    if len(names) == 1 and path.is_file():
+    if files == [path]:
         return Source(name, _records(documents.read_paragraphs(path), path.parent), read, documents=True)
-    root = Path(os.path.commonpath([_fixed_folder(each).absolute() for each in names]))
     rows = (row for file in files for row in documents.read_document(file.absolute(), root))
     return Source(name, _records(rows, root), read, documents=True)
 
@@ -103,6 +127,13 @@ def _records(rows: lines.Rows, base: Path, form: str = "json") -> Iterator[Recor
     return (Record(place, value, base, form) for place, value in rows)
 
 
+def _picture(file: Path, root: Path) -> tuple[str, dict[str, str]]:
+    """An image alone. Within `root`, its folder names its class."""
+    name = file.relative_to(root)
+    label = {"label": name.parent.name} if name.parent.name else {}
+    return str(file), {"id": name.as_posix(), "image": name.as_posix(), **label}
+
+
 def _is_dataset(name: str, subset: str | None) -> bool:
     path = Path(name)
     if path.is_dir():
@@ -110,7 +141,7 @@ def _is_dataset(name: str, subset: str | None) -> bool:
     return not path.exists() and path.suffix.lower() not in SUFFIXES and bool(HUB_ID.fullmatch(name))
 
 
-def _expand(name: str, split: str | None) -> list[Path]:
+def _expand(name: str, split: str | None, pictures: bool) -> list[Path]:
     """The files that a path, a folder or a glob stands for."""
     paths = [Path(name)] if Path(name).exists() else sorted(map(Path, glob.glob(name, recursive=True)))  # noqa: PTH207
     if not paths:
@@ -119,9 +150,9 @@ def _expand(name: str, split: str | None) -> list[Path]:
     for path in paths:
         if path.is_dir() and listing.is_dataset_folder(path):
             raise ActcacheError(f"{path} is a Hugging Face dataset, which must be given alone")
-        if path.is_dir():
-            files += listing.data_files(path, split)
-        elif path.suffix.lower() in SUFFIXES:
+        if path.is_dir() or path.suffix.lower() == ".zip":
+            files += listing.data_files(path, split, pictures)
+        elif format_of(path) in (*RECORD_SUFFIXES, *DOCUMENT_SUFFIXES, *IMAGE_SUFFIXES):
             files.append(path)
         else:
             raise ActcacheError(f"cannot tell the format of {path}; its name must end in {', '.join(SUFFIXES)}")
@@ -129,15 +160,17 @@ def _expand(name: str, split: str | None) -> list[Path]:
 
 
 def _fixed_folder(name: str) -> Path:
-    """The deepest folder that holds all that a path or a glob can match."""
+    """The deepest folder or zip that holds all that a path or a glob can match."""
     path = Path(name)
-    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+    return next(folder for folder in (path, *path.parents) if folder.is_dir() or zip_of(folder) == folder)
 
 
 def _read_file(path: Path, key_columns: Collection[str]) -> Iterator[Record]:
-    suffix = path.suffix.lower()
+    suffix = format_of(path)
     if suffix in (".csv", ".tsv"):
-        return _records(tables.read_table(path, key_columns), path.parent, "table")
+        return _records(
+            references.with_referenced_images(partial(tables.read_table, path, key_columns)), path.parent, "table"
+        )
     if suffix == ".parquet":
         return _records(arrow.read_parquet(path), path.parent, "arrow")
     read = lines.read_json if suffix == ".json" else lines.read_json_lines

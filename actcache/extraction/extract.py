@@ -11,7 +11,7 @@ from actcache.runtime.options import Names, checks_options, settings_from, with_
 from actcache.runtime.ranks import together
 from actcache.runtime.stages import StageSpec
 from actcache.store.output import CacheOutput
-from actcache.tracing.settings import MODEL_HELP, TEMPLATE_HELP, ModelSettings
+from actcache.tracing.settings import MODEL_HELP, TEMPLATE_HELP, WEIGHTS_HELP, ModelSettings
 
 if TYPE_CHECKING:
     from actcache.extraction.sizing import Preview
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @checks_options
-@with_help(data=DATA_HELP, extracting=EXTRACT_HELP, loading=MODEL_HELP, template=TEMPLATE_HELP)
+@with_help(data=DATA_HELP, extracting=EXTRACT_HELP, loading=MODEL_HELP, weights=WEIGHTS_HELP, template=TEMPLATE_HELP)
 def extract(
     model: "Backbone | Location",
     data: Data,
@@ -36,6 +36,9 @@ def extract(
     seed: int = ExtractSettings.seed,
     prefill: str | None = None,
     columns: Mapping[str, str] | None = None,
+    prompt: str | None = None,
+    image_root: Location | None = None,
+    fetch_urls: bool = False,
     subset: str | None = None,
     split: str | None = None,
     window: int | None = None,
@@ -49,16 +52,19 @@ def extract(
     device_map: str | Mapping[str, Any] | None = None,
     processor: Mapping[str, Any] | None = None,
     template: Mapping[str, Any] | None = None,
+    adapter: Location | None = None,
+    bits: int | None = None,
 ) -> "Cache":
     """Trace a model over data into a cache, or finish or extend the cache that is there, and open it.
 
     Args:
-        model: A `Model`, a Hub id or a folder. A loaded one has its own revision, dtype and devices.
+        model: A `Model`, a Hub id or a folder. A loaded one has its own weights, dtype and devices.
         {data}
         out: The cache's path or fsspec URL. A cache that is resumed keeps its own dtype and prefill.
         {extracting}
         {loading}
         {template}
+        {weights}
 
     Example:
         >>> cache = actcache.extract("openai-community/gpt2", "texts.jsonl", "runs/cache", stages=[4, 8])
@@ -75,7 +81,7 @@ def extract(
 
 
 @checks_options
-@with_help(data=DATA_HELP, extracting=EXTRACT_HELP, loading=MODEL_HELP, template=TEMPLATE_HELP)
+@with_help(data=DATA_HELP, extracting=EXTRACT_HELP, loading=MODEL_HELP, weights=WEIGHTS_HELP, template=TEMPLATE_HELP)
 def preview(
     model: "Backbone | Location",
     data: Data,
@@ -90,6 +96,9 @@ def preview(
     seed: int = ExtractSettings.seed,
     prefill: str | None = None,
     columns: Mapping[str, str] | None = None,
+    prompt: str | None = None,
+    image_root: Location | None = None,
+    fetch_urls: bool = False,
     subset: str | None = None,
     split: str | None = None,
     window: int | None = None,
@@ -103,6 +112,8 @@ def preview(
     device_map: str | Mapping[str, Any] | None = None,
     processor: Mapping[str, Any] | None = None,
     template: Mapping[str, Any] | None = None,
+    adapter: Location | None = None,
+    bits: int | None = None,
 ) -> "Preview":
     """What `extract` would store with the same options, without loading weights or writing anything.
 
@@ -112,6 +123,7 @@ def preview(
         {extracting}
         {loading}
         {template}
+        {weights}
 
     Returns:
         The numbers of `examples`, `tokens` and `bytes`, and one `example` as (text, role, stored) for each token.

@@ -25,7 +25,7 @@ from actcache.runtime.threads import map_ahead
 from actcache.runtime.version import VERSION
 from actcache.store.cache import Cache
 from actcache.store.contents import Contents
-from actcache.store.header import GROUP_FILE, Header
+from actcache.store.header import FORMAT_VERSION, GROUP_FILE, Header
 from actcache.store.manifest import MANIFEST_FILE, Manifest
 from actcache.store.output import CacheOutput, begin, stored_examples
 from actcache.store.proof import proved_readout
@@ -57,7 +57,7 @@ def fill(job: Job, output: CacheOutput, ranks: Ranks, bundled: bool = True) -> C
             "dtype": job.checkpoint.dtype,
             "tokenizer": _tokenizer_digest(job),
         }
-        output.continued.require_recipe(_settings(job, prefill) | known, output.folder)
+        output.continued.require_recipe(_settings(job, prefill, output) | known, output.folder)
         index.mark_done(stored_examples(output.folder, output.continued), str(output.folder))
     if not output.replaces:  # Otherwise, only the weights can tell how much is left to do.
         _require_space(job, output)
@@ -73,7 +73,7 @@ def fill(job: Job, output: CacheOutput, ranks: Ranks, bundled: bool = True) -> C
         model=identity,
         stages=job.stages,
         dtype=dtype_name(model.module.dtype),
-        settings=_settings(job, prefill),
+        settings=_settings(job, prefill, output),
         readout=readout.digest,
         tokenizer=_tokenizer_digest(job),
         libraries=LIBRARIES,
@@ -124,17 +124,19 @@ def _tokenizer_digest(job: Job) -> str:
     return digest(job.checkpoint.encoder.tokenizer.json.encode())
 
 
-def _settings(job: Job, prefill: Prefill) -> dict[str, Any]:
+def _settings(job: Job, prefill: Prefill, output: CacheOutput) -> dict[str, Any]:
     encoder = job.checkpoint.encoder
     settings = {
         "model config": job.checkpoint.config_digest,
+        "adapter": job.checkpoint.adapter and job.checkpoint.adapter.provenance,
+        "quantisation": job.checkpoint.quantisation,
         "positions": job.settings.positions,
         "prefill": prefill.text,
         "template options": prefill.template_options,
         "template arguments": encoder.chat.arguments or None,
         "generate": job.settings.replies,
         "processor": encoder.options,
-        "image processor": encoder.image_settings,
+        "image processor": encoder.image_settings(output.continued.version if output.continued else FORMAT_VERSION),
         "chat template": encoder.chat.template,
         "passages": job.index.passages and {"window": job.settings.window},
     }

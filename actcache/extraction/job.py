@@ -4,14 +4,16 @@ The cheap checks come first: the data, then the config and tokenizer, then the d
 This module imports torch and transformers late for the same reason.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from actcache.data.fields import CONTENT
+from actcache.data.chats import is_given
+from actcache.data.fields import CHATS, CONTENT, IMAGES
 from actcache.data.index import ExampleIndex
-from actcache.data.sources import Data, Source, open_source
+from actcache.data.items import ITEM_COLUMNS
+from actcache.data.sources import Data, Record, Source, open_source
 from actcache.extraction.settings import DOCUMENT_WINDOW, ExtractSettings
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Location
@@ -45,7 +47,30 @@ class Job:
 
 def open_data(data: Data, settings: ExtractSettings) -> Source:
     chosen = [column.strip().lower() for name, column in (settings.columns or {}).items() if name in CONTENT]
-    return open_source(data, chosen or [*CONTENT, "t"], subset=settings.subset, split=settings.split)
+    keys = chosen or [*CONTENT, "t", *ITEM_COLUMNS]
+    if settings.prompt is not None:
+        keys = [(settings.columns or {}).get(name, name).strip().lower() for name in IMAGES]
+    source = open_source(data, keys, subset=settings.subset, split=settings.split, pictures=settings.prompt is not None)
+    if settings.prompt is None:
+        return source
+    return source._replace(records=(_asked(record, settings.prompt) for record in source.records))
+
+
+def _asked(record: Record, prompt: str) -> Record:
+    if not isinstance(record.value, Mapping):
+        return record
+    own = [
+        name
+        for name, value in record.value.items()
+        if str(name).strip().lower() in ("prompt", "messages", *CHATS) and is_given(value)
+    ]
+    if own:
+        return record._replace(value=ActcacheError(f"it has its own `{own[0]}`, so --prompt would not be used"))
+    # A `text` beside an image is its caption.
+    fields = {
+        "original_text" if str(name).strip().lower() == "text" else name: each for name, each in record.value.items()
+    }
+    return record.with_fields(fields | {"prompt": prompt})
 
 
 @contextmanager
@@ -70,7 +95,7 @@ def open_job(
     if windowed:
         checkpoint()  # Now, so that a bad model is not blamed on the first row.
     with stopping_on_sigterm(), ExampleIndex(source.name, settings.skip_bad) as index:
-        index.scan(source, settings.columns or {}, cut if windowed else None)
+        index.scan(source, settings.columns or {}, cut if windowed else None, settings.image_root, settings.fetch_urls)
         if checkpoint().sees_images and index.unread_images and not index.count_image_sets():
             column = index.unread_images[0]
             raise ActcacheError(

@@ -36,7 +36,7 @@ def _example_row(prompt: Prompt) -> dict[str, object]:
         "group": example.group,
         "images": [image.digest for image in example.images],
         "subjects": example.subjects + (prompt.images.pixel_digests if prompt.images else []),
-        "columns": json.dumps(example.columns, ensure_ascii=False),
+        "columns": json.dumps(example.columns | example.class_names, ensure_ascii=False),
         "reply": prompt.reply,
         "finished": prompt.finished,
     }

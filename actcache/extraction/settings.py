@@ -1,6 +1,7 @@
 """The options of `extract`. The command line shows these same defaults."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -28,6 +29,9 @@ seed: With an example's id, it decides the sample, however the examples are batc
 prefill: Text that opens the model's reply, so that the last position is read after it. By default,
     multiple-choice records get the model's own lead-in to its answer, unless it generates.
 columns: The column of each field that has another name, as in `{{"prompt": "question"}}`.
+prompt: What to ask of records that have only images, such as those of a folder of images.
+image_root: The folder or zip that image paths are relative to. By default the data file's own folder.
+fetch_urls: Download the images that are given by URL.
 subset: A Hugging Face dataset's configuration.
 split: A Hugging Face dataset's split.
 window: Cut raw texts into windows of at most this many tokens. Plain-text files are always cut, by default
@@ -51,6 +55,9 @@ class ExtractSettings:
     seed: int = 0
     prefill: str | None = None
     columns: Mapping[str, str] | None = None
+    prompt: str | None = None
+    image_root: str | os.PathLike[str] | None = None
+    fetch_urls: bool = False
     subset: str | None = None
     split: str | None = None
     window: int | None = None

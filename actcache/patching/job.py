@@ -76,6 +76,8 @@ class Job:
         return {
             "model": {"name": self.checkpoint.name, "revision": self.checkpoint.revision, "weights": self.weights},
             "dtype": self.checkpoint.dtype,
+            "adapter": self.checkpoint.adapter and self.checkpoint.adapter.provenance,
+            "quantisation": self.checkpoint.quantisation,
             "processor": self.encoder.options,
             "template": self.encoder.chat.arguments,
             "prefill": self.prefill.text,
@@ -87,7 +89,7 @@ class Job:
         """Keep finished steps in the output's draft, and use those of an earlier run with the same `choices`."""
         if output:
             self.weights = self.backbone.identify().weights
-            reading = [self.checkpoint.config_digest, self.encoder.chat.template, str(self.encoder.image_settings)]
+            reading = [self.checkpoint.config_digest, self.encoder.chat.template, str(self.encoder.image_settings())]
             job = digest_json([self.describe(), reading, choices, self._fingerprint(self.settings.metric)])
             self.draft = output.draft(job)
 

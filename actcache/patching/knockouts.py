@@ -34,7 +34,7 @@ from actcache.stats.splits import Origins
 from actcache.tracing.inputs import attention_windows, obeys_masks
 from actcache.tracing.loading import checkpoint_loader, if_loaded
 from actcache.tracing.prompts import Prompt
-from actcache.tracing.settings import MODEL_HELP, TEMPLATE_HELP, ModelSettings
+from actcache.tracing.settings import MODEL_HELP, TEMPLATE_HELP, WEIGHTS_HELP, ModelSettings
 from actcache.tracing.sites import Site
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 
 @checks_options
-@with_help(template=TEMPLATE_HELP, out=OUT_HELP, job=JOB_HELP, loading=MODEL_HELP)
+@with_help(template=TEMPLATE_HELP, out=OUT_HELP, job=JOB_HELP, loading=MODEL_HELP, weights=WEIGHTS_HELP)
 def knockout(
     model: "Backbone | Location",
     records: Data | Mapping[str, Any],
@@ -62,11 +62,13 @@ def knockout(
     device_map: str | Mapping[str, Any] | None = None,
     processor: Mapping[str, Any] | None = None,
     template: Mapping[str, Any] | None = None,
+    adapter: Location | None = None,
+    bits: int | None = None,
 ) -> Knockout:
     """Block the attention of one group of tokens to another, around each layer in turn, and see how the answer falls.
 
     Args:
-        model: A `Model`, a Hub id or a folder. A loaded one has its own revision, dtype and devices.
+        model: A `Model`, a Hub id or a folder. A loaded one has its own weights, dtype and devices.
         records: One record, a list of them, or a file. The answer is a multiple-choice record's correct label, or else
             its `answer` column, or else the model's own likeliest token.
         {out}
@@ -80,6 +82,7 @@ def knockout(
         {job}
         {loading}
         {template}
+        {weights}
 
     Example:
         >>> result = actcache.patching.knockout(model, records, queries=["question", "last"], keys="image")

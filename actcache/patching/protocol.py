@@ -31,7 +31,7 @@ from actcache.runtime.scratch import scratch_folder
 from actcache.runtime.stages import StageSpec
 from actcache.stats.bootstrap import independent_units
 from actcache.tracing.loading import checkpoint_loader, if_loaded
-from actcache.tracing.settings import MODEL_HELP, TEMPLATE_HELP, ModelSettings
+from actcache.tracing.settings import MODEL_HELP, TEMPLATE_HELP, WEIGHTS_HELP, ModelSettings
 
 if TYPE_CHECKING:
     from actcache.tracing.backbone import Backbone
@@ -39,7 +39,13 @@ if TYPE_CHECKING:
 
 @checks_options
 @with_help(
-    template=TEMPLATE_HELP, pairs=PAIRS_HELP, out=OUT_HELP, sweeping=SWEEP_HELP, job=JOB_HELP, loading=MODEL_HELP
+    template=TEMPLATE_HELP,
+    pairs=PAIRS_HELP,
+    out=OUT_HELP,
+    sweeping=SWEEP_HELP,
+    job=JOB_HELP,
+    loading=MODEL_HELP,
+    weights=WEIGHTS_HELP,
 )
 def study(
     model: "Backbone | Location",
@@ -63,6 +69,8 @@ def study(
     device_map: str | Mapping[str, Any] | None = None,
     processor: Mapping[str, Any] | None = None,
     template: Mapping[str, Any] | None = None,
+    adapter: Location | None = None,
+    bits: int | None = None,
 ) -> Study:
     """Sweep pairs in both directions, where the model gets both answers right, with controls. It is `actcache patch`.
 
@@ -70,7 +78,7 @@ def study(
     together on the other half, beside random sets. Each update's direct effect on the answer is recorded.
 
     Args:
-        model: A `Model`, a Hub id or a folder. A loaded one has its own revision, dtype and devices.
+        model: A `Model`, a Hub id or a folder. A loaded one has its own weights, dtype and devices.
         {pairs}
         {out}
         {sweeping}
@@ -83,6 +91,7 @@ def study(
         {job}
         {loading}
         {template}
+        {weights}
 
     Example:
         >>> result = actcache.patching.study(model, "pairs.jsonl", "runs/patch", positions="groups")

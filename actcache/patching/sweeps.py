@@ -29,7 +29,7 @@ from actcache.runtime.scratch import scratch_folder
 from actcache.runtime.stages import StageSpec
 from actcache.stats.bootstrap import independent_units
 from actcache.tracing.loading import checkpoint_loader, if_loaded
-from actcache.tracing.settings import MODEL_HELP, TEMPLATE_HELP, ModelSettings
+from actcache.tracing.settings import MODEL_HELP, TEMPLATE_HELP, WEIGHTS_HELP, ModelSettings
 
 if TYPE_CHECKING:
     from actcache.tracing.backbone import Backbone
@@ -39,7 +39,13 @@ PROMPTS_AT_ONCE = 8
 
 @checks_options
 @with_help(
-    template=TEMPLATE_HELP, pairs=PAIRS_HELP, out=OUT_HELP, sweeping=SWEEP_HELP, job=JOB_HELP, loading=MODEL_HELP
+    template=TEMPLATE_HELP,
+    pairs=PAIRS_HELP,
+    out=OUT_HELP,
+    sweeping=SWEEP_HELP,
+    job=JOB_HELP,
+    loading=MODEL_HELP,
+    weights=WEIGHTS_HELP,
 )
 def sweep(
     model: "Backbone | Location",
@@ -60,13 +66,15 @@ def sweep(
     device_map: str | Mapping[str, Any] | None = None,
     processor: Mapping[str, Any] | None = None,
     template: Mapping[str, Any] | None = None,
+    adapter: Location | None = None,
+    bits: int | None = None,
 ) -> Sweep:
     """Put each donor's values into its recipient's run, one site and place at a time, and see how the answer moves.
 
     Every cell is what a whole patched forward pass would give. `study` adds the controls that a paper needs.
 
     Args:
-        model: A `Model`, a Hub id or a folder. A loaded one has its own revision, dtype and devices.
+        model: A `Model`, a Hub id or a folder. A loaded one has its own weights, dtype and devices.
         {pairs}
         {out}
         {sweeping}
@@ -76,6 +84,7 @@ def sweep(
         {job}
         {loading}
         {template}
+        {weights}
 
     Example:
         >>> pair = {"recipient": "Paris is in", "donor": "Rome is in", "answers": ["France", "Italy"]}

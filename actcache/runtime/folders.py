@@ -125,15 +125,23 @@ class Folder:
         empty the file until `sync` is called for it.
         """
         self.require_writable()
+        if self.is_local:
+            self.write_pieces(name, [content], replace=replace, durable=durable)
+            return
         with self._reaching(f"write {name} in"):
-            if not self.is_local:
-                self.fs.pipe_file(f"{self.path}/{name}", bytes(content), mode="overwrite" if replace else "create")
-                return
-            target = Path(self.path, name)
+            self.fs.pipe_file(f"{self.path}/{name}", bytes(content), mode="overwrite" if replace else "create")
+
+    def write_pieces(
+        self, name: str, pieces: Iterable[bytes | memoryview], *, replace: bool = True, durable: bool = True
+    ) -> None:
+        """The same in a local folder, for content that comes a piece at a time."""
+        target = Path(self.path, name)
+        partial = target.with_name(f"{target.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+        with self._reaching(f"write {name} in"):
             target.parent.mkdir(parents=True, exist_ok=True)
-            partial = target.with_name(f"{target.name}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
             try:
-                partial.write_bytes(content)
+                with partial.open("wb") as file:
+                    file.writelines(pieces)
                 if durable:
                     _sync(partial)
                 if replace:
@@ -210,7 +218,7 @@ class Folder:
         """Each object store's client has errors of its own, for no credentials, no route and so on."""
         try:
             yield
-        except (*ABSENT, FileExistsError, MemoryError):
+        except (*ABSENT, FileExistsError, MemoryError, ActcacheError):
             raise
         except Exception as error:
             raise StorageError(f"cannot {action} {self}: {first_line(error)}") from None

@@ -5,12 +5,24 @@ import json
 from typing import Any
 
 
+class RunningDigest:
+    """The first 128 bits of a SHA-256, in hex."""
+
+    def __init__(self) -> None:
+        self._state = hashlib.sha256()
+
+    def add(self, piece: bytes | memoryview) -> None:
+        self._state.update(piece)
+
+    def result(self) -> str:
+        return self._state.hexdigest()[:32]
+
+
 def digest(*pieces: bytes | memoryview) -> str:
-    """The first 128 bits of the SHA-256 of the pieces, in hex."""
-    state = hashlib.sha256()
+    running = RunningDigest()
     for piece in pieces:
-        state.update(piece)
-    return state.hexdigest()[:32]
+        running.add(piece)
+    return running.result()
 
 
 def digest_json(value: Any) -> str:

@@ -16,6 +16,8 @@ KEYWORDS = {
     "--skip-bad": "skip_bad=True",
     "--all-positions": "all_positions=True",
     "--all-pairs": "all_pairs=True",
+    "--as-published": "as_published=True",
+    "--fetch-urls": "fetch_urls=True",
     "--hold-out": "hold_out=True",
     "--split-by-group": "split_by_group=True",
     "--repair": "repair=True",
@@ -28,7 +30,7 @@ KEYWORDS = {
 QUOTED = r"`[^`]*`|(?<!\w)'[^']*'"
 OPTION = r"(?<![\w/-])(?P<name>--[a-z][a-z-]*)"
 COLUMN_VALUE = r" (?P<field>\w+)=(?P<column>\w*)"
-PLAIN_VALUE = r" (?P<value>auto|float32|bfloat16|float16|text|index|last-n)(?=[,;.]|$| or )"
+PLAIN_VALUE = r" (?P<value>auto|float32|bfloat16|float16|text|index|letter|last-n)(?=[,;.]|$| or )"
 
 _on_command_line = False
 

@@ -9,14 +9,14 @@ A result of several files has a record, such as `lens.json`, that lists them. A 
 
 import os
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from actcache.runtime import drafts
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.folders import Folder, Location
-from actcache.runtime.hashes import digest
+from actcache.runtime.hashes import RunningDigest, digest
 
 # The record that marks a folder as each thing that is stored. One folder holds one of them.
 MARKERS = {"cache": "zarr.json", "lens": "lens.json", "head": "head.json"}
@@ -125,10 +125,21 @@ class OutputFile:
         return output
 
     def write(self, content: bytes) -> None:
-        # The receipt comes first and keeps the old digest, so that it holds wherever this is interrupted.
-        receipts = [*self._receipts()[-8:], digest(content)]
-        self.folder.write(self._receipt_file, "\n".join(receipts).encode())
-        self.folder.write(self.name, content)
+        self.write_pieces([content])
+
+    def write_pieces(self, pieces: Iterable[bytes]) -> None:
+        """Without holding them all. If they end in an error, what was there stays."""
+
+        def with_receipt() -> Iterator[bytes]:
+            running = RunningDigest()
+            for piece in pieces:
+                running.add(piece)
+                yield piece
+            # The receipt comes before the file and keeps the old digest, so that it holds wherever this is interrupted.
+            receipts = [*self._receipts()[-8:], running.result()]
+            self.folder.write(self._receipt_file, "\n".join(receipts).encode())
+
+        self.folder.write_pieces(self.name, with_receipt())
 
     @property
     def _receipt_file(self) -> str:

@@ -21,6 +21,9 @@ NULL = "null"
 def matching_rows(contents: Contents, name: str, wanted: Any) -> np.ndarray:
     """A mask over all rows. A value that occurs nowhere is an error, since it is most likely a typo."""
     table, column = _find_column(contents, name)
+    if table == "examples" and _names_classes(contents, name, column, wanted):
+        name = f"{name}_name"
+        table, column = _find_column(contents, name)
     try:
         if isinstance(wanted, range | slice):
             mask = _within(column, wanted)
@@ -47,6 +50,15 @@ def as_mask(mask: Any, rows: int) -> np.ndarray:
             "give numbers of rows to `take`"
         )
     return flags
+
+
+def _names_classes(contents: Contents, name: str, column: pa.ChunkedArray, wanted: Any) -> bool:
+    """Whether a column numbers classes, and is asked for some by their names."""
+    values = wanted if isinstance(wanted, list | tuple | set) else [wanted]
+    by_name = any(isinstance(value, str) and not value.lstrip("-").isdecimal() and value != NULL for value in values)
+    if not (by_name and pa.types.is_integer(column.type)):
+        return False
+    return f"{name.lower().removeprefix('examples.')}_name" in map(str.lower, contents.columns.column_names)
 
 
 def _within(column: pa.ChunkedArray, bounds: range | slice) -> np.ndarray:

@@ -8,6 +8,7 @@ those runs also proves that our tokens are the processor's.
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ from actcache.tracing.tokenizer import SafeTokenizer
 
 DELIMITER_IDS = ("vision_start_token_id", "vision_end_token_id")
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+PIXEL_LIMITS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 NO_PREFILL = Prefill()
 
 
@@ -61,9 +63,25 @@ class Encoder:
             remedy = suggestion(name, sorted(known)) if known else "it has none, since it reads no images"
             raise ActcacheError(f"the model's processor has no setting {name!r}; {remedy}")
 
-    @property
-    def image_settings(self) -> dict[str, Any]:
-        return self.processor.image_processor.to_dict() | self.options if self.chat.multimodal else {}
+    def image_settings(self, format_version: int = 2) -> dict[str, Any]:
+        """As they are used. A processor has defaults of its own over its image processor's, which format 1 left out."""
+        if not self.chat.multimodal:
+            return {}
+        saved = self.processor.image_processor.to_dict()
+        if format_version == 1:
+            return saved | self.options
+        defaults = getattr(self.processor, "images_kwargs", {})
+        return saved | defaults | self._image_options
+
+    @cached_property
+    def _image_options(self) -> dict[str, Any]:
+        """transformers now takes Qwen's limits on pixels as the two edges of its `size`."""
+        options = dict(self.options)
+        edges = {edge: options.pop(name) for name, edge in PIXEL_LIMITS.items() if name in options}
+        if edges:
+            size = options.get("size") or self.processor.image_processor.to_dict()["size"]
+            options["size"] = {edge: value for edge, value in (dict(size) | edges).items() if value is not None}
+        return options
 
     def process_images(self, files: Sequence[ImageFile]) -> ProcessedImages | None:
         """Process a set of images, for all the prompts that have it."""
@@ -226,7 +244,7 @@ class Encoder:
                     images=sets,
                     add_special_tokens=self._needs_special_tokens(texts[0], raw=False),
                     return_text_replacement_offsets=True,
-                    images_kwargs=self.options | {"return_tensors": "pt"},
+                    images_kwargs=self._image_options | {"return_tensors": "pt"},
                     text_kwargs={"return_tensors": None, "padding": len(sets) > 1},
                 )
         except Exception as error:  # Its validation raises classes from several libraries.

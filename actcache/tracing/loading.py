@@ -27,7 +27,7 @@ def checkpoint_loader(
             return lambda: model.checkpoint
         if fixed := [name for name in given if name not in ("processor", "template")]:
             raise ActcacheError(f"the model is loaded already; give {', '.join(fixed)} to `load_model`")
-        name = model.checkpoint.name
+        name = model.checkpoint.given_name
         loading = replace(model.checkpoint.settings, **{name: getattr(loading, name) for name in given})
         kept_dtype = model.checkpoint.dtype
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 BAND = 64
+CAUSAL_BANDS = 4
 # Of the cells. Above this, gathering the keys costs more than it saves.
 MAX_DENSITY = 0.7
 
@@ -20,6 +21,8 @@ MAX_DENSITY = 0.7
 class SparseMask(Tensor):
     bands: list[tuple[slice, Tensor, Tensor]]
     """Some queries, the keys that they see, and that part of the mask."""
+    causal: int = 0
+    """How many queries come before the bands. They are plainly causal, which has a faster kernel of its own."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -28,11 +31,15 @@ class SparseMask(Tensor):
             if func is not scaled_dot_product_attention or len(args) != 3:
                 return func(*args, **options)
             query, key, value = args
-            bands = options.pop("attn_mask").bands
+            sparse = options.pop("attn_mask")
             attended = [
                 func(query[:, :, queries], key.index_select(2, keys), value.index_select(2, keys), mask, **options)
-                for queries, keys, mask in bands
+                for queries, keys, mask in sparse.bands
             ]
+            if sparse.causal:
+                attended.insert(
+                    0, func(*(each[:, :, : sparse.causal] for each in args), **options | {"is_causal": True})
+                )
             return torch.cat(attended, 2)
 
 
@@ -47,13 +54,22 @@ def attention_mask(sees: Bool[Tensor, "rows query key"], dtype: torch.dtype) -> 
     if sees.device.type != "cpu":  # A GPU would rather have one large kernel.
         return mask
     _, queries, keys = sees.shape
-    slices = [slice(start, start + BAND) for start in range(0, queries, BAND)]
+    causal = _causal_queries(sees) if queries == keys else 0
+    slices = [slice(start, start + BAND) for start in range(causal, queries, BAND)]
     seen = [sees[:, band].any((0, 1)).nonzero()[:, 0] for band in slices]
-    if sum(map(len, seen)) > MAX_DENSITY * keys * len(seen):
+    if not causal and sum(map(len, seen)) > MAX_DENSITY * keys * len(seen):
         return mask
     sparse = mask.as_subclass(SparseMask)
+    sparse.causal = causal
     sparse.bands = [(band, columns, mask[:, :, band, columns]) for band, columns in zip(slices, seen, strict=True)]
     return sparse
+
+
+def _causal_queries(sees: Bool[Tensor, "rows query key"]) -> int:
+    """How many of the first queries see just themselves and all before, if that is enough to matter."""
+    differs = (sees != torch.ones_like(sees[0]).tril_()).any((0, 2))
+    count = int(differs.int().argmax()) if differs.any() else len(differs)
+    return count if count >= CAUSAL_BANDS * BAND else 0
 
 
 def corner(mask: Tensor, queries: int, keys: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The options of loading a model. The command line shows these same defaults."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,10 @@ processor: Settings of the image processor, as in `{"do_image_splitting": False}
 """
 TEMPLATE_HELP = """
 template: Arguments of the chat template, as in `{"enable_thinking": False}`.
+"""
+WEIGHTS_HELP = """
+adapter: A LoRA adapter's folder or Hub id, to put on the model. An adapter may also stand in for the model's name.
+bits: Load the weights in 4 or 8 bits, with bitsandbytes.
 """
 MODEL_HELP = f"""
 revision: A branch, tag or commit on the Hub.
@@ -31,8 +36,11 @@ class ModelSettings:
     device_map: str | Mapping[str, Any] | None = None
     processor: Mapping[str, Any] | None = None
     template: Mapping[str, Any] | None = None
+    adapter: str | os.PathLike[str] | None = None
+    bits: int | None = None
 
     def __post_init__(self) -> None:
         require_choice("dtype", self.dtype, DTYPES)
+        require_choice("bits", self.bits, (None, 4, 8))
         if self.device and self.device_map:
             raise ActcacheError("give either --device or --device-map, not both")

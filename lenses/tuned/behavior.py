@@ -13,6 +13,8 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from einops import rearrange
 
 from actcache.lenses.held_out import origins_of
@@ -43,6 +45,9 @@ MILESTONES = {
 }
 # Below this mean probability of any label, the model is not answering at the last position.
 LEAST_LABEL_MASS = 0.05
+# These reach the rows under names of their own.
+NAMED_COLUMNS = ("example_id", "group", "item_id", "label_scheme", "question_family")
+LONGEST_VALUE = 120
 
 
 @dataclass(frozen=True, repr=False)
@@ -133,13 +138,21 @@ def study_behavior(lens: TunedLens, cache: Cache, stages: list[int], vocabulary:
     )
 
 
+def _is_brief(column: pa.ChunkedArray) -> bool:
+    """A row is written for every stage, so a prompt or an explanation would swell the file."""
+    if pa.types.is_string(column.type):
+        return (pc.max(pc.utf8_length(column)).as_py() or 0) <= LONGEST_VALUE
+    return not pa.types.is_nested(column.type)
+
+
 def _describe_variants(last: Cache, leads: list[ForcedLead]) -> list[dict[str, Any]]:
-    """What each variant's rows have at every stage."""
-    wanted = ("example_id", "group", "item_id", "label_scheme", "question_family")
-    examples = last.examples.select([name for name in wanted if name in last.examples.column_names]).to_pylist()
+    """What each variant's rows have at every stage. The user's own columns come too, if their values are short."""
+    names = [name for name in last.examples.column_names if name in NAMED_COLUMNS or _is_brief(last.examples[name])]
+    examples = last.examples.select(names).to_pylist()
     correct_indices = last.choices["correct_index"].to_pylist()
     return [
-        {
+        {name: value for name, value in example.items() if name not in NAMED_COLUMNS}
+        | {
             "variant_id": example["example_id"],
             "item_id": example.get("item_id"),
             "group": example["group"],

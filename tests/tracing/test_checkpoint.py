@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from functools import partial
 
 import pytest
@@ -124,12 +125,11 @@ def test_a_template_that_only_the_tokenizer_has_is_used(tiny, loaded, images, tm
     assert actcache.load_model(tmp_path).capture(record).tokens == loaded("qwen2_5_vl").capture(record).tokens
 
 
-def test_an_adapter_is_never_ignored(tiny, tmp_path):
-    if hf.utils.is_peft_available():
-        pytest.skip("with peft, transformers applies it")
+def test_an_adapter_is_never_ignored(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
     shutil.copytree(tiny("llama"), tmp_path, dirs_exist_ok=True)
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.raises(ActcacheError, match="adapter"):
+    with pytest.raises(ActcacheError, match="pip install peft"):
         actcache.load_model(tmp_path)
 
 

@@ -5,14 +5,14 @@ from torch.nn.functional import scaled_dot_product_attention
 from actcache.tracing.masks import SparseMask, attention_mask
 
 
-def tree_sight(width, branch):
+def tree_sight(width, branch, trunk=20):
     at = torch.arange(width)
-    return (at[:, None] >= at) & ((at < 20) | (at[:, None] // branch == at // branch))
+    return (at[:, None] >= at) & ((at < trunk) | (at[:, None] // branch == at // branch))
 
 
-@pytest.mark.parametrize("width", [256, 301])
-def test_skipping_hidden_keys_changes_neither_attention_nor_its_gradient(width):
-    sees = torch.stack([tree_sight(width, 17), tree_sight(width, 50)])
+@pytest.mark.parametrize(("width", "trunk"), [(256, 20), (301, 20), (400, 300), (260, 260)])
+def test_skipping_hidden_keys_changes_neither_attention_nor_its_gradient(width, trunk):
+    sees = torch.stack([tree_sight(width, 17, trunk), tree_sight(width, 50, trunk)])
     inputs = [torch.randn(2, 3, width, 8, requires_grad=True) for _ in range(3)]
     query, key, value = inputs
     mask = attention_mask(sees, torch.float32)

@@ -4,15 +4,24 @@ The one difference is that a stored image stays as its bytes, which saves decodi
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from actcache.data.files import open_file
 from actcache.data.readers.lines import Rows, numbered
 from actcache.runtime.errors import ActcacheError, first_line
 
 SAVED_MARKERS = ("state.json", "dataset_dict.json")
 BATCH_ROWS = 128
+
+
+class ClassedRow(dict[str, Any]):
+    """A row of a dataset that numbers some classes, with the names of its own."""
+
+    def __init__(self, fields: Mapping[str, Any], class_names: dict[str, str]) -> None:
+        super().__init__(fields)
+        self.class_names = class_names
 
 
 def read_parquet(path: Path) -> Rows:
@@ -21,13 +30,19 @@ def read_parquet(path: Path) -> Rows:
 
     try:
         # A buffered stream and small batches keep a row group of embedded images out of memory.
-        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False, arrow_extensions_enabled=True) as file:
+        with (
+            open_file(path) as source,
+            pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False, arrow_extensions_enabled=True) as file,
+        ):
             batches = file.iter_batches(batch_size=BATCH_ROWS)
             rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
             row_type = pa.struct(file.schema_arrow)
             if "arrow.json" in str(row_type):
                 rows = (_parse_json_values(row, row_type) for row in rows)
-            yield from numbered(str(path), rows)
+            described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+            features = described.get("info", {}).get("features", {})
+            names = {column: each["names"] for column, each in features.items() if "names" in each and "_type" in each}
+            yield from numbered(str(path), _with_class_names(rows, names))
     except (pa.ArrowException, OSError, json.JSONDecodeError) as error:
         raise ActcacheError(f"cannot read {path} as Parquet: {first_line(error)}") from None
 
@@ -60,7 +75,21 @@ def dataset_rows(dataset: Any, name: str, split: str | None) -> Iterator[Any]:
     if formatting["type"] is None and shows_all and dataset.features:
         dataset = dataset.with_format(None)  # A copy, with features of its own.
         _leave_images_encoded(dataset.info.features)
-    return iter(dataset)
+    features = (dataset.features or {}).items()
+    return _with_class_names(
+        iter(dataset), {column: each.names for column, each in features if hasattr(each, "int2str")}
+    )
+
+
+def _with_class_names(rows: Iterator[Any], names: dict[str, list[str]]) -> Iterator[Any]:
+    """`names` are those of each column of the type ClassLabel, where -1 stands for none."""
+    for row in rows:
+        own = {
+            f"{column}_name": classes[row[column]]
+            for column, classes in names.items()
+            if row.get(column) in range(len(classes)) and f"{column}_name" not in row
+        }
+        yield ClassedRow(row, own) if own else row
 
 
 def _leave_images_encoded(feature: Any) -> None:

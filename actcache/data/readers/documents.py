@@ -6,6 +6,7 @@ from itertools import groupby, islice, pairwise
 from pathlib import Path
 
 from actcache.data.fields import CONTENT
+from actcache.data.files import format_of
 from actcache.data.readers.lines import Rows, read_lines
 from actcache.data.readers.tables import DELIMITERS, MAX_TITLE_ROWS, is_spaced, split_line
 from actcache.runtime.errors import ActcacheError
@@ -34,7 +35,7 @@ def read_document(path: Path, root: Path) -> Rows:
 
 def _require_prose(path: Path) -> None:
     """Spreadsheets save tables as `.txt`, and logs of JSON often have that name."""
-    if path.suffix.lower() != ".txt":
+    if format_of(path) != ".txt":
         return
     lines = list(islice((line.rstrip("\n") for line in read_lines(path) if line.strip()), 2 * MAX_TITLE_ROWS))
     if not lines:

@@ -4,12 +4,14 @@ A record that cannot be read is yielded as its error, so that the caller can sto
 """
 
 import codecs
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from actcache.data.files import open_file
 from actcache.runtime.errors import ActcacheError, first_line
 
 Rows = Iterator[tuple[str, Any]]
@@ -24,7 +26,8 @@ def numbered(name: str, rows: Iterable[Any]) -> Rows:
 
 def read_lines(path: Path) -> Iterator[str]:
     # Bad bytes pass the decoder, which works in blocks, so that the error can name their line.
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+    with open_file(path) as binary:
+        file = io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape")
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_LINE_CHARACTERS:
                 raise ActcacheError(f"{path}, line {number}: it has over {MAX_LINE_CHARACTERS:,} characters")
@@ -47,7 +50,7 @@ def read_json(path: Path) -> Rows:
     """A list of records, or records one after another, without holding the file in memory."""
     import ijson
 
-    with path.open("rb") as file:
+    with open_file(path) as file:
         head = file.read(4096)
         file.seek(len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0)
         opening = head.removeprefix(codecs.BOM_UTF8).lstrip()[:1]

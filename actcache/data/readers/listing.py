@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from actcache.data.files import format_of, zip_members
 from actcache.data.images import IMAGE_SUFFIXES
 from actcache.data.readers.arrow import SAVED_MARKERS
 from actcache.runtime.errors import ActcacheError
@@ -15,7 +16,7 @@ from actcache.runtime.reports.metrics import METRICS_FILE
 DOCUMENT_SUFFIXES = (".txt", ".md", ".rst")
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 # Only `datasets` reads these.
-DATASET_SUFFIXES = (".arrow", ".tar", ".gz", ".zst", ".zip")
+DATASET_SUFFIXES = (".arrow", ".tar", ".zip")
 ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying|notice|changelog|citation|dataset_infos?)\b.*", re.IGNORECASE)
 CARD_WITH_CONFIGS = re.compile(r"---\n(?:(?!\n---).)*?^configs:", re.DOTALL | re.MULTILINE)
 SPLIT_NAMES = {"train": "train|training", "validation": "validation|valid|dev|val", "test": "test|testing|eval"}
@@ -30,23 +31,30 @@ def is_dataset_folder(folder: Path) -> bool:
     if card.is_file() and CARD_WITH_CONFIGS.match(card.read_text(encoding="utf-8", errors="replace")):
         return True
     files = [path for path in _walk(folder) if not ABOUT_THE_DATA.fullmatch(path.name)]
-    tables = [path for path in files if path.suffix.lower() in RECORD_SUFFIXES]
+    tables = [path for path in files if format_of(path) in RECORD_SUFFIXES]
     if tables:
         return all(path.stem == "metadata" and _names_files(path) for path in tables)
-    suffixes = {path.suffix.lower() for path in files}
+    suffixes = set(map(format_of, files))
     return suffixes.isdisjoint(DOCUMENT_SUFFIXES) and not suffixes.isdisjoint(DATASET_SUFFIXES)
 
 
-def data_files(folder: Path, split: str | None) -> list[Path]:
-    """The folder's files of records, or else its documents. With `split`, those whose paths have that word."""
-    entries = sorted(_walk(folder))
+def data_files(folder: Path, split: str | None, pictures: bool) -> list[Path]:
+    """A folder's or a zip's files of records, or else its documents, or else its images.
+
+    With `split`, those whose paths have that word. With `pictures`, images go before documents.
+    """
+    entries = sorted(_walk(folder) if folder.is_dir() else zip_members(folder))
     candidates = [path for path in entries if not ABOUT_THE_DATA.fullmatch(path.name)]
-    chosen = [path for path in candidates if path.suffix.lower() in RECORD_SUFFIXES]
+    chosen = [path for path in candidates if format_of(path) in RECORD_SUFFIXES]
+    prose = [path for path in candidates if format_of(path) in DOCUMENT_SUFFIXES]
+    images = [path for path in entries if path.suffix.lower() in IMAGE_SUFFIXES]
     if chosen:
-        chosen += [path for path in candidates if path.suffix.lower() in DOCUMENT_SUFFIXES]
+        chosen += prose
         entries = [path for path in entries if path.suffix.lower() not in IMAGE_SUFFIXES]  # Records refer to these.
+    elif images and (pictures or not prose):
+        chosen = images
     else:
-        chosen = [path for path in entries if path.suffix.lower() in DOCUMENT_SUFFIXES]
+        chosen = [path for path in entries if format_of(path) in DOCUMENT_SUFFIXES]
     if passed_over := sorted(path.relative_to(folder).as_posix() for path in set(entries).difference(chosen)):
         more = f" and {len(passed_over) - NAMES_SHOWN:,} more" if len(passed_over) > NAMES_SHOWN else ""
         notify(f"{folder}: passing over {', '.join(passed_over[:NAMES_SHOWN])}{more}")
