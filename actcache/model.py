@@ -1,7 +1,7 @@
 """The model that users hold: to capture states from, to trace and to intervene on."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxtyping import Bool, Float, Int
@@ -238,18 +238,21 @@ class Model(Backbone):
         return self.envoy.trace(fn=generate_and_keep, **inputs, **options)
 
     @checks_options
-    def positions(self, *roles: str, text: str | None = None) -> Bool[Tensor, "records tokens"]:
+    def positions(
+        self, *roles: str, text: str | None = None, box: Sequence[float] | None = None
+    ) -> Bool[Tensor, "records tokens"]:
         """A mask of some of the latest records' tokens, for the `where` of an edit.
 
         Args:
             *roles: Any of "image", "delimiter", "template", "user", "assistant" and "last". By default all.
             text: Keep only the last place within those roles that spells this, as whole words if any does.
+            box: Keep only the image tokens whose centres lie in [x0, y0, x1, y1], in fractions of the upright image.
 
         Example:
             >>> with model.trace(record):
             ...     model.stages[8] = actcache.ablate(model.stages[8], red, where=model.positions(text="red"))
         """
-        return self._latest().positions(roles, text).to(self.device)
+        return self._latest().positions(roles, text, box).to(self.device)
 
     @checks_options
     def replies(self, ids: Int[Tensor, "records tokens"] | None = None) -> list[str]:

@@ -48,6 +48,7 @@ def write_cache(
     begin(folder, header, Manifest.of((name, name, None) for name in names), readout, tokenizer)
     table = {"position": at, "token_id": 0 * at, "role": 0 * at + ROLES.index("user"), "last": at == at[-1]}
     table |= {"causal": at >= 0, "next_token_id": 0 * at - 1, "trainable": at >= 0, "generated": at < 0}
+    table |= {"image": 0 * at - 1, "box": np.full((len(at), 4), np.nan)}
     step = (part_tokens or BLOCK) // example_tokens
     with Writer(folder, header) as writer:
         for start in range(0, len(names), step):

@@ -34,7 +34,7 @@ def output(what: str, metavar: str) -> Any:
     return click.option("-o", "--out", required=True, metavar=metavar, help=f"Where to write {what}.")
 
 
-def selected(location: str, where: dict[str, list[str]]) -> "Cache":
+def selected(location: "str | Cache", where: dict[str, list[str]]) -> "Cache":
     """`NAME!=VALUE` leaves rows out, and `LOW..HIGH` is a range that includes both ends."""
     conditions = {name: _range(values) or values for name, values in where.items()}
     view = actcache.open(location).select(**{name: each for name, each in conditions.items() if name[-1] != "!"})

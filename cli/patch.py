@@ -22,7 +22,7 @@ layers = click.option("--layers", metavar="LIST", help="As in 0,8,20-28.  [defau
     "--positions",
     metavar="LIST",
     default=StudySettings.positions,
-    help="last, groups, each, text (each but an image's), a group's name, or a position.",
+    help="last, groups, regions, each, text (each but an image's), a group's name, or a position.",
 )
 @layers
 @click.option("--contrast", help="Which pairs to use, if the file has several contrasts.")

@@ -8,5 +8,7 @@ from .tuned.export import export as export
 from .tuned.fitting import fit_tuned as fit_tuned
 from .tuned.lens import TunedLens as TunedLens
 from .tuned.lens import logit_lens as logit_lens
+from .viewer.maps import WordMap as WordMap
+from .viewer.maps import word_maps as word_maps
 from .viewer.showing import Grid as Grid
 from .viewer.showing import show as show

@@ -52,11 +52,24 @@ class Lens(ABC):
         >>> scores = lens(cache.select(last=True).states(20), stage=20)
     """
 
-    PUBLIC: ClassVar[tuple[str, ...]] = ("stages", "top", "direction", "spell", "save", "name", "model", "fit", "seen")
+    PUBLIC: ClassVar[tuple[str, ...]] = (
+        "stages",
+        "top",
+        "direction",
+        "spell",
+        "columns_of",
+        "save",
+        "name",
+        "model",
+        "fit",
+        "seen",
+    )
     __dir__ = public_names
 
     kind: ClassVar[str]
     """The name of its folder in this package."""
+    strength_name: ClassVar[str]
+    """What `strengths` are."""
     name: str
     model: ModelIdentity
     seen: Seen = field(default_factory=Seen)
@@ -132,6 +145,18 @@ class Lens(ABC):
 
     @checks_options
     @abstractmethod
+    def columns_of(self, word: str) -> list[int]:
+        """The columns of scores that stand for a word. There are none if the lens cannot read it.
+
+        Args:
+            word: For a lens of tokens, this finds its token with a space before it, and as it is written.
+
+        Example:
+            >>> lens(h, stage=20)[:, lens.columns_of("blue")]
+        """
+
+    @checks_options
+    @abstractmethod
     def save(self, location: Location, *, overwrite: bool = False) -> None:
         """Write the lens into a folder, for `actcache.lenses.load`.
 
@@ -155,10 +180,6 @@ class Lens(ABC):
         """The token or word of each of these columns of scores."""
 
     @abstractmethod
-    def columns_of(self, word: str) -> list[int]:
-        """The columns that stand for a word, if any do."""
-
-    @abstractmethod
     def measurer(self, final: Float[Tensor, "positions d"] | None) -> Measurer:
         """For the positions that have these final states, which a cache may lack."""
 
@@ -166,6 +187,11 @@ class Lens(ABC):
     def reads_final_stage(self) -> bool:
         """Whether it needs no fit to read the final stage."""
         return False
+
+    @property
+    def reads_images(self) -> bool:
+        """Whether it was fitted on image tokens too, or needs no fit."""
+        return bool(self.fit.get("image_tokens"))
 
     def strengths(self, scores: Float[Tensor, "... columns"]) -> Float[Tensor, "... columns"]:
         """Scores as `top` reports them."""

@@ -37,6 +37,15 @@ def test_patching(example, tiny):
     assert Path("a.png").exists() and Path("b.png").exists()
 
 
+def test_caption_maps(example, tiny, images, monkeypatch):
+    """The tiny model's words are single letters."""
+    monkeypatch.setattr(
+        re, "findall", lambda pattern, *given, find=re.findall: ["x"] if pattern == "[a-z]+" else find(pattern, *given)
+    )
+    assert example("caption_maps", tiny("idefics3"), "maps.png", *images[:2]).count("x: at most") == 2
+    assert Path("maps.png").exists()
+
+
 def test_lenses_and_directions(example, tiny, text_cache):
     actcache.lenses.fit_tuned(text_cache(), "tuned")
     actcache.lenses.fit_template(text_cache(), "template")

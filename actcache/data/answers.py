@@ -22,6 +22,8 @@ class Readings(NamedTuple):
     as_text: int | None
     as_index: int | None
     as_letter: int | None = None
+    usually_text: bool = False
+    """Whether it is a text unless the file shows otherwise, as a string in JSON is."""
 
     @property
     def fitting(self) -> dict[str, int]:
@@ -52,10 +54,15 @@ def settle_answers(rows: Iterable[tuple[Owner, Readings | None]], remedy: str) -
                 settled_by_others = settled_by_others or own
             waiting.popleft()
             yield first, next(iter(meanings), None)
-        if waiting and not surviving:
-            break
-    if waiting and (undecided := waiting[0][1]):
-        raise _ambiguous(undecided, remedy)
+        if waiting and not surviving and (undecided := waiting[0][1]):
+            raise _ambiguous(undecided, remedy)
+    for owner, own in waiting:
+        meanings = {option for name, option in own.fitting.items() if name in surviving} if own else set()
+        if own and len(meanings) != 1:
+            if not (own.usually_text and "as_text" in surviving):
+                raise _ambiguous(own, remedy)
+            meanings = {own.fitting["as_text"]}
+        yield owner, next(iter(meanings), None)
 
 
 def choose_answers(rows: Sequence[Readings], remedy: str) -> list[int]:

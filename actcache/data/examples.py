@@ -22,7 +22,7 @@ from actcache.data.fields import (
     lowered,
     name_fields,
 )
-from actcache.data.images import ImageFile, ImageFinder
+from actcache.data.images import ImageFile, ImageFinder, looks_like_image
 from actcache.data.locations import is_inline
 from actcache.data.marks import numbered_images, numbered_parts, prompt_parts
 from actcache.data.sources import Record
@@ -129,6 +129,12 @@ def _parse(
     if content not in ("text", "prompt"):
         messages = as_list(fields[content])
         turns, images = parse_chat(messages, images, find_image)
+        if (
+            not images
+            and columns.keys().isdisjoint(IMAGES)
+            and any(map(looks_like_image, numbered_images(fields).values()))
+        ):
+            raise ActcacheError("a chat does not read `image_1` and the like; list them in `images`")
         system = next((value for name, value in fields.items() if name.strip().lower() == "system"), None)
         if system and isinstance(system, str) and "system" not in columns and turns and turns[0].speaker != "system":
             turns.insert(0, Turn("system", [system]))

@@ -43,7 +43,7 @@ def name_fields(record: Any, mapping: Mapping[str, str]) -> dict[str, Any]:
     """The record under actcache's names, in any letter case. `mapping` gives a field's column."""
     if not isinstance(record, Mapping):
         raise ActcacheError(f"a record must be an object with named fields, not {type(record).__name__}")
-    record = {name: None if _is_missing(value) else value for name, value in record.items()}
+    record = {name: None if is_missing(value) else value for name, value in record.items()}
     spellings = {str(name).strip().lower(): name for name in record}
     named = {}
     for name, value in record.items():
@@ -129,6 +129,10 @@ def _parse_list(text: str) -> list[Any]:
     raise ActcacheError(f"{text[:40]!r} is not a JSON list, nor Python's: {cause}")
 
 
-def _is_missing(value: Any) -> bool:
-    """pandas has three ways to say so."""
-    return (isinstance(value, float) and math.isnan(value)) or type(value).__name__ in ("NAType", "NaTType")
+def is_missing(value: Any) -> bool:
+    """pandas has three more ways to say so."""
+    return (
+        value is None
+        or (isinstance(value, float) and math.isnan(value))
+        or type(value).__name__ in ("NAType", "NaTType")
+    )

@@ -200,7 +200,12 @@ class ExampleIndex:
 
 def image_columns(record: Record) -> list[str]:
     """The columns that seem to hold images, under names that are not read."""
-    return [name for name, value in record.value.items() if looks_like_image(value) and str(name).lower() not in FIELDS]
+    return [
+        name
+        for name, value in record.value.items()
+        if (looks_like_image(value) or (str(name).lower() == "image_id" and value is not None))
+        and str(name).lower() not in FIELDS
+    ]
 
 
 def _cut_up(example: Example, cut: Callable[[str], list[str]] | None) -> list[Example]:

@@ -8,26 +8,36 @@ from typing import Any, NamedTuple
 
 from actcache.data.answers import Readings, settle_answers
 from actcache.data.chats import is_given
-from actcache.data.fields import CHATS, CONTENT, GROUPS, IMAGES, as_list, name_fields, read_index
+from actcache.data.fields import CHATS, CONTENT, GROUPS, IDS, IMAGES, as_list, is_missing, name_fields, read_index
 from actcache.data.marks import NUMBERED_MARK, numbered_images, prompt_parts
 from actcache.data.sources import Record
 from actcache.data.wordings import ALPHABETS, DEFAULT_WORDING, WORDINGS, put_question
-from actcache.runtime.errors import ActcacheError
+from actcache.runtime.errors import ActcacheError, RowError
 from actcache.runtime.progress import notify
 
 MAX_OPTIONS = len(ALPHABETS["letters"])
 ITEM_FIELDS = ("question", "options", "answer", "hint", "item_id")
+NOT_A_NUMBER = "nan"
+# MMMU's test split has this for every answer.
+WITHHELD = "?"
 REFERS_TO_OTHERS = re.compile(
-    r"""(?i: \b(all|none|neither|both|either|any|each) \ (of\ )? (the\ )?
+    r"""(?i: \b(all|none|neither|both|either|any|each) \ (of\ )? (the\ )? (other\ )?
         (above|below|these|them|options|choices|answers)\b
       | \bthe\ above\b
-      | ^(both|neither|either)\W*$ )
-    | (?i: \b(option|choice|answer|both|neither|either|only)s? ) \ \(?[A-I]\b
+      | ^(both|neither|either)(\ one)?\W*$
+      | ^(all|both|neither|none)\ (are|is)\ (correct|right|true|wrong|false)
+      | ^(both\ )? [1-9]\ and\ [1-9]\W*$ )
+    | ^[A-I](,\ ?[A-I])+$
+    | (?i: \b(option|choice|answer|both|neither|either|only|same\ as)s? ) \ \(?[A-I]\b
     | (?<![\w.]) \(?[A-I]\)? ,?\ (?i: and|or|nor|& )\ \(?[A-I]\b
     | (?i: ^(both\ |neither\ )? \(?[a-i]\)? (,\ [a-i])* ,?\ (and|or|nor|&)\ \(?[a-i]\)? \W*$ )
     | 以上""",
     re.VERBOSE,
 )
+
+
+class CountsFromOne(ActcacheError):
+    """An answer is the number of its options, as the last one's would be if they counted from 1."""
 
 
 class Layout(NamedTuple):
@@ -111,13 +121,18 @@ def read_items(
             yield (record, item), item.readings if item else None
 
     indices: set[int | None] = set()
+    past_the_end = None
     for (record, item), correct in settle_answers(parsed(), remedy):
+        if isinstance(record.value, CountsFromOne):
+            past_the_end = record.place
         if item and item.readings and item.readings.fitting.keys() == {"as_index"} and reading == "auto":
             indices.add(correct)
         elif correct == 0:
             indices.add(0)
         yield record, item._replace(correct=correct) if item else None
     if indices and 0 not in indices:
+        if past_the_end:  # Skipping that row would leave all the others one off.
+            raise RowError(past_the_end, "the answers seem to count from 1; make them count from 0, or write letters")
         notify("reading the answers as indices from 0, though none of them is 0")
 
 
@@ -156,19 +171,23 @@ def _parse(record: Record, number: int, mapping: Mapping[str, str], reading: str
         return fields.pop(spellings[name], None) if name in spellings else None
 
     having = [layout for layout in LAYOUTS if layout.options in spellings]
+    having = [layout for layout in having if layout.answer == "answer" or "answer" not in mapping]
     layout = next((layout for layout in having if layout.answer in spellings), having[0] if having else None)
     question = fields.get("question")
     if layout is None or not isinstance(question, str):
         raise ActcacheError("an item needs a `question`, a list of `options` and an `answer`; name them with --column")
-    options = _lettered_options(fields, spellings) if layout.options == "a" else as_list(take(layout.options))
-    options = [str(option) for option in options]
+    letters = list(takewhile(spellings.__contains__, string.ascii_lowercase)) if layout.options == "a" else []
+    options = _options(list(map(take, letters)) if letters else as_list(take(layout.options)), lettered=bool(letters))
     if len(options) == 1 or len(options) > MAX_OPTIONS:
         raise ActcacheError(f"an item needs 2 to {MAX_OPTIONS} options, and this one has {len(options)}")
     readings = None
-    if options and (answer := take(layout.answer)) is not None:
+    if options and (answer := take(layout.answer)) not in (None, WITHHELD):
         readings = _read_answer(record, answer, options, layout.reading if reading == "auto" else reading)
     names = [take("item_id"), take("id"), fields.get(spellings.get(layout.id or "", ""))]
     name = next((str(name) for name in names if name is not None), str(number))
+    if "correct_choice_idx" in spellings and "image_id" in fields and fields.keys().isdisjoint(IMAGES):
+        fields["image"] = f"{fields['image_id']:0>12}.jpg"  # A-OKVQA's own files number COCO's images.
+    fields = {f"original_{name}" if name in (*CONTENT, *IDS) else name: value for name, value in fields.items()}
     images = [image for field in IMAGES for image in as_list(fields.get(field))]
     if images and NUMBERED_MARK.search(" ".join([question, *options])):  # MMMU, as VLMEvalKit has it.
         fields = {name: value for name, value in fields.items() if name not in IMAGES}
@@ -178,36 +197,41 @@ def _parse(record: Record, number: int, mapping: Mapping[str, str], reading: str
     elif not numbered_images(fields) and all(fields.get(field) in (None, "") for field in GROUPS):
         fields["group"] = name
     hint = "" if mapping.get("hint") == "" else str(fields.get("hint") or "").strip()
-    return Item(name, question, hint, options, fields, readings)
+    return Item(name, question, "" if hint == NOT_A_NUMBER else hint, options, fields, readings)
 
 
-def _lettered_options(fields: dict[str, Any], spellings: dict[str, str]) -> list[Any]:
-    """They are taken out of the fields. An item with fewer options than others leaves its last columns empty."""
-    letters = list(takewhile(spellings.__contains__, string.ascii_lowercase))
-    cells = [fields.pop(spellings[letter]) for letter in letters]
-    options = list(takewhile(lambda cell: cell is not None, cells))
-    if any(cell is not None for cell in cells[len(options) :]):
-        raise ActcacheError(f"its option {letters[len(options)].upper()} is empty, and a later one is not")
-    return options
+def _options(values: list[Any], lettered: bool) -> list[str]:
+    """An item with fewer options than others ends in empty ones. In lettered columns, pandas may have spelt those."""
+
+    def is_empty(value: Any) -> bool:
+        return is_missing(value) or not str(value).strip() or (lettered and value == NOT_A_NUMBER)
+
+    given = list(takewhile(lambda value: not is_empty(value), values))
+    if not all(map(is_empty, values[len(given) :])):
+        raise ActcacheError(f"its option {string.ascii_uppercase[len(given) % 26]} is empty, and a later one is not")
+    if any(isinstance(value, Mapping | list | tuple) for value in given):
+        raise ActcacheError("each of its options must be a text or a number")
+    options = list(map(str, given))
+    labelled = [
+        re.fullmatch(rf"\(?{letter}[.):]\s+(.+)", option, re.DOTALL)
+        for letter, option in zip(string.ascii_uppercase, options, strict=False)
+    ]
+    return [match[1] for match in labelled if match] if all(labelled) else options
 
 
 def _read_answer(record: Record, answer: Any, options: list[str], reading: str) -> Readings:
     text = str(answer)
-    as_text = options.index(text) if options.count(text) == 1 else None
-    # Where a file has types, a string that is an option's text is no index.
-    is_typed_text = reading == "auto" and as_text is not None and isinstance(answer, str) and record.form != "table"
     letter = re.fullmatch(r"\(?([A-Za-z])[.)]?", text.strip())
-    as_letter = string.ascii_uppercase.index(letter[1].upper()) if letter else MAX_OPTIONS
+    place = string.ascii_uppercase.index(letter[1].upper()) if letter else MAX_OPTIONS
     found = {
-        "text": as_text,
-        "index": None if is_typed_text else read_index(answer, len(options)),
-        "letter": as_letter if as_letter < len(options) and (text.isupper() or as_text is None) else None,
+        "text": options.index(text) if options.count(text) == 1 else None,
+        "index": read_index(answer, len(options)),
+        "letter": place if place < len(options) else None,
     }
-    readings = Readings(
-        record.place, answer, *(option if reading in ("auto", kind) else None for kind, option in found.items())
-    )
+    as_text, as_index, as_letter = (option if reading in ("auto", kind) else None for kind, option in found.items())
+    usually_text = not text.isupper() if letter else isinstance(answer, str) and record.form != "table"
+    readings = Readings(record.place, answer, as_text, as_index, as_letter, usually_text)
     if not readings.fitting:
-        raise ActcacheError(
-            f"the answer {answer!r:.60} is neither the text of one option, its index from 0 nor its letter"
-        )
+        kind = CountsFromOne if read_index(answer, len(options) + 1) else ActcacheError
+        raise kind(f"the answer {answer!r:.60} is neither the text of one option, its index from 0 nor its letter")
     return readings

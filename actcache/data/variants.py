@@ -28,6 +28,7 @@ from actcache.runtime.progress import notify, progress
 
 NOTICES = {
     "open": "left out, since they have no options",
+    "unhinted": "asked without their hints, since the wording has no {hint}",
     "fixed": "asked once, as published, since their options repeat or refer to each other",
 }
 
@@ -88,15 +89,19 @@ def make_variants(
                 with blaming(record.place):
                     record.read()
                     assert item
+                    class_names = {name: each for name, each in record.class_names.items() if name != "answer_name"}
                     if item.options:
-                        item = item._replace(
-                            columns=as_json(copier.rebased(item.columns, record.base) | record.class_names)
-                        )
+                        item = item._replace(columns=as_json(copier.rebased(item.columns, record.base) | class_names))
                     variants = list(_variants(item, text, schemes, as_published))
                 counts.update(items=1, variants=len(variants), open=not item.options)
+                counts.update(
+                    unhinted=bool(item.hint) and "{hint}" not in text, seen=any(map(item.columns.get, IMAGES))
+                )
                 counts.update(fixed=item.keeps_its_order and not as_published)
                 yield "".join(json.dumps(variant) + "\n" for variant in variants).encode()
                 advance(1)
+        if any(map(mapping.get, IMAGES)) and not counts["seen"]:
+            raise ActcacheError(f"no item of {source.name} has an image in the column that --column names")
         if not counts["variants"]:
             raise ActcacheError(f"{source.name} has no item with options" if counts else f"{source.name} is empty")
 

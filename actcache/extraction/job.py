@@ -53,10 +53,10 @@ def open_data(data: Data, settings: ExtractSettings) -> Source:
     source = open_source(data, keys, subset=settings.subset, split=settings.split, pictures=settings.prompt is not None)
     if settings.prompt is None:
         return source
-    return source._replace(records=(_asked(record, settings.prompt) for record in source.records))
+    return source._replace(records=(_asked(record, settings.prompt, keys) for record in source.records))
 
 
-def _asked(record: Record, prompt: str) -> Record:
+def _asked(record: Record, prompt: str, image_columns: list[str]) -> Record:
     if not isinstance(record.value, Mapping):
         return record
     own = [
@@ -66,6 +66,12 @@ def _asked(record: Record, prompt: str) -> Record:
     ]
     if own:
         return record._replace(value=ActcacheError(f"it has its own `{own[0]}`, so --prompt would not be used"))
+    if not any(is_given(value) for name, value in record.value.items() if str(name).strip().lower() in image_columns):
+        return record._replace(
+            value=ActcacheError(
+                "it has no image to ask the --prompt of; to pass it over, name the images, as in */*.png"
+            )
+        )
     # A `text` beside an image is its caption.
     fields = {
         "original_text" if str(name).strip().lower() == "text" else name: each for name, each in record.value.items()

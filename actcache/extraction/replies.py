@@ -171,9 +171,10 @@ class Replier:
             if (~is_live.any(1)).mean() >= IDLE_SHARE:
                 decoding.keep_rows(np.flatnonzero(is_live.any(1)))
                 is_live = np.isin(decoding.members, live)
-            grid = tokens.new_zeros(is_live.shape).masked_scatter_(torch.from_numpy(is_live).to(device), tokens)
+            places = torch.from_numpy(is_live).to(device)
+            grid = tokens.new_zeros(is_live.shape).masked_scatter_(places, tokens)
             states = traced(
-                self.backbone.decoder, decoding.step(grid), partial(self.runner.gather, np.flatnonzero(is_live))
+                self.backbone.decoder, decoding.step(grid, places), partial(self.runner.gather, np.flatnonzero(is_live))
             )
             pieces.append(states.cpu())
             for number, token in zip(live, tokens.tolist(), strict=True):

@@ -52,6 +52,7 @@ def _token_rows(traced: PromptStates) -> dict[str, np.ndarray]:
     # A position predicts the next token only if it has not seen it, and if that token is text.
     predicts = traced.causal[:-1] & (prompt.roles[1:] >= TEMPLATE)
     images = [image.digest for image in prompt.example.images]
+    owners, boxes = prompt.geometry()
     return {
         "position": positions,
         "token_id": prompt.ids,
@@ -61,5 +62,7 @@ def _token_rows(traced: PromptStates) -> dict[str, np.ndarray]:
         "next_token_id": np.append(np.where(predicts, prompt.ids[1:], -1), -1),
         "trainable": prompt.trainable(),
         "generated": positions >= len(prompt) - prompt.generated,
+        "image": owners,
+        "box": boxes,
         "prefix": prompt_prefixes(prompt.ids, prompt.roles, traced.causal, images, prompt.image_starts),
     }

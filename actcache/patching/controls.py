@@ -79,7 +79,11 @@ class ControlledSweeper:
         """Other groups' prompts. Of multiple-choice ones, only those whose correct label is the matched donor's."""
         unrelated = (other for other in others if self.units[other.number] != self.units[pair.number])
         for prompt in dict.fromkeys(prompt for other in unrelated for prompt in (other.recipient, other.donor)):
-            if _correct_label(prompt) == _correct_label(pair.donor):
+            # Where nearly all groups share an image or a text, they are still told apart as units.
+            is_apart = {*pair.recipient.example.subjects, *pair.donor.example.subjects}.isdisjoint(
+                prompt.example.subjects
+            )
+            if is_apart and _correct_label(prompt) == _correct_label(pair.donor):
                 yield prompt, self.sweeper.align(pair.recipient, prompt)
 
     def _is_right(self, pair: EncodedPair, run: CleanRun, as_donor: bool) -> bool:

@@ -1,14 +1,16 @@
-"""Groups of a prompt's tokens, by name: its image, question, options and labels, its roles, and its own spans."""
+"""Groups of a prompt's tokens, by name: its image, question, options and labels, and its spans and regions."""
 
 import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from actcache.data.examples import Example
 from actcache.patching.pairs import column
+from actcache.runtime.boxes import centred_in, parse_box
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.text.roles import ROLES, TEMPLATE, USER
 from actcache.tracing.prompts import Prompt
@@ -17,22 +19,44 @@ from actcache.tracing.tokenizer import SafeTokenizer
 
 # Those of VLM-MCQA's study.
 PARTS = ("image", "question", "options", "labels")
-BUILT_IN = tuple(dict.fromkeys([*PARTS, *ROLES, "last"]))
+QUARTERS = {
+    "top-left": (0, 0, 0.5, 0.5),
+    "top-right": (0.5, 0, 1, 0.5),
+    "bottom-left": (0, 0.5, 0.5, 1),
+    "bottom-right": (0.5, 0.5, 1, 1),
+}
+BUILT_IN = tuple(dict.fromkeys([*PARTS, *ROLES, *QUARTERS, "last"]))
 RESERVED = ("last", "each", "text", "groups", "regions")
 
 
 def span_texts(example: Example) -> dict[str, str]:
     """A record's `spans`: for each name, a text in its prompt."""
-    spans = column(example, "spans") or {}
-    if isinstance(spans, str):  # A table's cell.
+    spans = _named(example, "spans", '{"subject": "Mary"}')
+    if not all(isinstance(text, str) for text in spans.values()):
+        raise ActcacheError("each of `spans` must be a text")
+    return spans
+
+
+def region_boxes(example: Example) -> dict[str, np.ndarray]:
+    """A record's `regions`: for each name, a box in its images."""
+    return {name: parse_box(box) for name, box in _named(example, "regions", '{"cat": [0, 0, 0.5, 1]}').items()}
+
+
+def own_groups(example: Example) -> list[str]:
+    return [*span_texts(example), *region_boxes(example)]
+
+
+def _named(example: Example, field: str, sample: str) -> dict[str, Any]:
+    values = column(example, field) or {}
+    if isinstance(values, str):  # A table's cell.
         with suppress(json.JSONDecodeError):
-            spans = json.loads(spans)
-    if not isinstance(spans, Mapping) or not all(isinstance(text, str | None) for text in spans.values()):
-        raise ActcacheError('`spans` must give a text for each name, as in {"subject": "Mary"}')
-    for name in spans:
+            values = json.loads(values)
+    if not isinstance(values, Mapping):
+        raise ActcacheError(f"`{field}` must be as in {sample}")
+    for name in values:
         if name in RESERVED or name.lstrip("-").isdecimal() or "," in name:
-            raise ActcacheError(f"a span cannot be named {name!r}")
-    return {name: text for name, text in spans.items() if text is not None}
+            raise ActcacheError(f"one of `{field}` cannot be named {name!r}")
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def token_groups(prompt: Prompt, tokenizer: SafeTokenizer) -> dict[str, np.ndarray]:
@@ -41,8 +65,15 @@ def token_groups(prompt: Prompt, tokenizer: SafeTokenizer) -> dict[str, np.ndarr
     masks["last"] = np.arange(len(prompt)) == len(prompt) - 1
     masks["labels"], masks["options"] = _labels_and_options(prompt, tokenizer)
     masks["question"] = _question(prompt, masks["labels"], tokenizer)
+    boxes = prompt.geometry()[1]
+    masks |= {name: centred_in(boxes, box) for name, box in (QUARTERS | region_boxes(prompt.example)).items()}
     for name, text in span_texts(prompt.example).items():
-        masks[name] = spelling_of(text, prompt.ids, _is_text(prompt, tokenizer), tokenizer)
+        # The user's words come first, since a template has words too, such as "model".
+        found = (
+            spelling_of(text, prompt.ids, within, tokenizer)
+            for within in (prompt.roles == USER, _is_text(prompt, tokenizer))
+        )
+        masks[name] = next((mask for mask in found if mask.any()), np.zeros(len(prompt), bool))
         if not masks[name].any():
             raise ActcacheError(f"its prompt does not say {text!r}, which is its span {name!r}")
     return {name: np.flatnonzero(mask) for name, mask in masks.items() if mask.any()}

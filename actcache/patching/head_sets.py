@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from actcache.patching.recovery import moves_and_gaps
+
 SIZES = (1, 2, 4, 8, 16, 32)
 RANDOM_SETS = 20
 Head = tuple[int, int]
@@ -18,14 +20,13 @@ HeadSets = dict[tuple[int, int], list[Head]]
 """By size and number. Number 0 is the top heads, and the largest size is all of them."""
 
 
-def rank_heads(cells: pa.Table) -> list[Head]:
-    """By their recovery at the last token, best first."""
+def rank_heads(cells: pa.Table, orient: bool) -> list[Head]:
+    """By their recovery at the last token, best first. `orient` is that of `moves_and_gaps`."""
     rows = cells.filter((pc.field("site") == "head") & (pc.field("where") == "last"))
     if not len(rows):
         return []
-    moved = pc.subtract(rows["value"], rows["recipient"]).cast(pa.float64())
-    if pc.sum(pc.subtract(rows["donor"], rows["recipient"])).as_py() < 0:  # A custom metric may fall towards the donor.
-        moved = pc.negate(moved)
+    moves, gaps = moves_and_gaps(rows, orient)
+    moved = pa.array(moves if gaps.sum() >= 0 else -moves)
     sums = (
         rows.append_column("moved", moved).group_by(["layer", "head"], use_threads=False).aggregate([("moved", "sum")])
     )

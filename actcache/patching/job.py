@@ -130,12 +130,21 @@ class Job:
         return [results[step.key] for step in steps]
 
     def _fingerprint(self, metric: Metric | None) -> list[object]:
-        """A function has no content to compare, so a metric is known by its values on some fixed logits."""
+        """A metric is known by its code, by the values that it refers to, and by its results on some fixed logits."""
         if metric is None:
             return []
         logits = 3 * torch.randn(3, len(self.readout.bias), generator=torch.Generator().manual_seed(0))
-        name = getattr(inspect.unwrap(metric), "__qualname__", "")
-        return [name, *(f"{float(metric(row)):.4e}" for row in logits.to(self.backbone.device))]
+        known: list[object] = [f"{float(metric(row)):.4e}" for row in logits.to(self.backbone.device)]
+        if inspect.isfunction(metric):
+            referred = inspect.getclosurevars(metric)
+            code = metric.__code__
+            known += [
+                code.co_code.hex(),
+                repr([code.co_consts, code.co_names, metric.__defaults__, referred.nonlocals, referred.globals]),
+            ]
+        else:
+            known.append(repr(metric))
+        return self.ranks.gather(known)[0]  # An object's address differs between ranks.
 
 
 def join_tables(results: Iterable[Tables]) -> Tables:

@@ -15,7 +15,7 @@ from actcache.data.sources import Data
 from actcache.patching import tables
 from actcache.patching.answers import apply_metric, spell_answers
 from actcache.patching.cells import Block, Cell, CleanRun
-from actcache.patching.groups import span_texts, token_groups
+from actcache.patching.groups import own_groups, token_groups
 from actcache.patching.job import PARTS, Advance, Job, Step, Tables, join_tables, runs_of
 from actcache.patching.pairs import column
 from actcache.patching.places import POSITION, from_start, require_known
@@ -73,7 +73,7 @@ def knockout(
             its `answer` column, or else the model's own likeliest token.
         {out}
         queries: The group that may not look: "last", "image", "question", "options", "labels", a role, one of the
-            records' `spans`, or a position. Several are blocked in turn.
+            records' `spans` or `regions`, or a position. Several are blocked in turn.
         keys: The group that it may not look at, or several.
         window: How many layers are blocked at once. Fewer are, at the model's two ends.
         layers: The windows' centres, as in `[0, 8]` or "0,8,20-28". By default all.
@@ -94,10 +94,10 @@ def knockout(
     output = claim_result(Knockout, out, overwrite, [model, *source.files])
     with scratch_folder() as scratch, together(shared=out is not None) as ranks:
         examples = list_examples(source.records, ImageFinder(scratch), checkpoint().sees_images)
-        spans: dict[str, str] = {}
+        spans: set[str] = set()
         for example in examples:
             with blaming(example.place):
-                spans |= span_texts(example)
+                spans.update(own_groups(example))
         require_known("queries", listed("queries", queries), spans)
         require_known("keys", listed("keys", keys), spans)
         count = checkpoint().layers
@@ -159,6 +159,10 @@ class Blocker:
         rows = []
         for number, prompt, answer, flows, causes in encoded:
             run = runs[prompt]
+            for flow in flows:
+                if flow.keys[0] > flow.queries[-1] and run.traced.causal[flow.queries].all():
+                    flows = [other for other in flows if other is not flow]
+                    causes.append(f"{flow.names[0]!r} comes before {flow.names[1]!r}, and so never attends to it")
             token = int(self.job.readout(run.final).argmax()) if answer is None else answer
             cells += [{"record": number} | cell for cell in self._cells(run, flows, token)]
             example = self.examples[number]

@@ -48,7 +48,7 @@ class Pair:
 
 def content_key(example: Example) -> str:
     """Equal for examples that the model, and the search for their groups of tokens, cannot tell apart."""
-    named = [column(example, name) for name in ("question", "spans")]
+    named = [column(example, name) for name in ("question", "spans", "regions")]
     return digest_json([example.turns, example.raw, example.image_key, example.choices, example.reply_ids, named])
 
 
@@ -115,7 +115,7 @@ def _rows(source: Source) -> Iterator[tuple[Record, dict[str, Any]]]:
                 fields = _from_contrast(fields, variants)
             if not fields.keys() >= set(MEMBERS):
                 raise ActcacheError(f"a pair needs a `recipient` and a `donor`, and this has {list_fields(fields)}")
-            for name in fields.keys() & {"image", "images", "prefill", "spans"}:
+            for name in fields.keys() & {"image", "images", "prefill", "spans", "regions"}:
                 remedy = "pass it as --prefill" if name == "prefill" else "put it into the recipient and the donor"
                 raise ActcacheError(f"a pair's own `{name}` would not be used; {remedy}")
         yield record, fields

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from actcache.patching.groups import BUILT_IN, PARTS, span_texts, token_groups
+from actcache.patching.groups import BUILT_IN, PARTS, QUARTERS, region_boxes, span_texts, token_groups
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.options import suggestion
 from actcache.runtime.text.roles import IMAGE
@@ -77,6 +77,8 @@ def _expand(names: Sequence[str], recipient: Prompt, donor: Prompt, present: Col
     for name in names:
         if name in OF_POSITIONS:
             yield from map(str, recipient.positions("all" if name == "each" else "text"))
+        elif name == "regions":
+            yield from region_boxes(recipient.example) | region_boxes(donor.example) or QUARTERS
         elif name == "groups":
             yield from (part for part in PARTS if part in present)
             yield from span_texts(recipient.example) | span_texts(donor.example)

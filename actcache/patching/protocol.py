@@ -121,7 +121,7 @@ def study(
             return job.run(half, "pairs", steps, partial(controlled.patch, sets))
 
         discovery = patch_half(HALVES[0], {})
-        ranked = rank_heads(join_tables(discovery)["cells"])
+        ranked = rank_heads(join_tables(discovery)["cells"], orient=metric is not None)
         found = join_tables(discovery + patch_half(HALVES[1], head_sets(ranked, seed)))
         found = {name: table.sort_by("pair") for name, table in found.items()}
         found["pairs"] = found["pairs"].append_column("half", [halves])

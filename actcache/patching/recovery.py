@@ -15,13 +15,27 @@ from actcache.stats.bootstrap import ratio_intervals
 CELL_KEYS = ("site", "where", "layer", "head")
 
 
-def recovery_table(cells: pa.Table, units: Sequence[str], keys: Sequence[str] = CELL_KEYS) -> pa.Table:
+def recovery_table(
+    cells: pa.Table, units: Sequence[str], keys: Sequence[str] = CELL_KEYS, *, orient: bool = False
+) -> pa.Table:
     """A row for each value of `keys`. `units` says, for each pair, what it is resampled with."""
+    table = ratio_table(cells, keys, "pair", units, "recovery", *moves_and_gaps(cells, orient))
+    numbers, _ = _key_numbers(cells, keys)
+    flipped = doubles(cells["flipped"])
+    flips, known = (np.bincount(numbers, flags, len(table)) for flags in (flipped == 1, ~np.isnan(flipped)))
+    return table.append_column("flip_rate", pa.array(flips / np.maximum(known, 1), mask=known == 0))
+
+
+def moves_and_gaps(cells: pa.Table, orient: bool) -> tuple[np.ndarray, np.ndarray]:
+    """How far each cell moves the metric from the recipient's, and how far the donor's is.
+
+    A custom metric has no direction of its own, so a pair and its reverse would cancel. With `orient`, each counts
+    towards its own donor.
+    """
     recipient = doubles(cells["recipient"])
-    moved = doubles(cells["value"]) - recipient
-    table = ratio_table(cells, keys, "pair", units, "recovery", moved, doubles(cells["donor"]) - recipient)
-    flips = np.bincount(_key_numbers(cells, keys)[0], doubles(cells["flipped"]), len(table))
-    return table.append_column("flip_rate", pa.array(flips / table["pairs"].to_numpy(), from_pandas=True))
+    gaps = doubles(cells["donor"]) - recipient
+    signs = np.sign(gaps) if orient else 1
+    return signs * (doubles(cells["value"]) - recipient), signs * gaps
 
 
 def ratio_table(

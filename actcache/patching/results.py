@@ -1,6 +1,6 @@
 """What a sweep, a study and a knockout return: tables, a summary and figures, which a notebook displays."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from actcache.patching import summaries
-from actcache.patching.recovery import doubles, from_the_end, ratio_table, recovery_table
+from actcache.patching.recovery import CELL_KEYS, doubles, from_the_end, ratio_table, recovery_table
 from actcache.runtime.folders import Location
 from actcache.runtime.options import public_names
 from actcache.runtime.outputs import Draft, Output
@@ -98,7 +98,7 @@ class Sweep(Result):
     @cached_property
     def recovery(self) -> pa.Table:
         """For each site, place, layer and head: the recovery over all pairs, its 95% interval, and the flip rate."""
-        return recovery_table(from_the_end(self.cells, self.pairs), self.units)
+        return self._recovery_of(from_the_end(self.cells, self.pairs))
 
     @property
     def figures(self) -> dict[str, "Figure"]:
@@ -115,6 +115,9 @@ class Sweep(Result):
         patched = self.pairs["left_out"].null_count
         counts = {"pairs": patched, "pairs_left_out": len(self.pairs) - patched, "cells": len(self.cells)}
         return counts | {"places_left_out": len(self.unaligned), "transfer_stage": summaries.transfer(self.recovery)}
+
+    def _recovery_of(self, cells: pa.Table, keys: Sequence[str] = CELL_KEYS) -> pa.Table:
+        return recovery_table(cells, self.units, keys, orient=self.settings["metric"] == "custom")
 
 
 class Study(Sweep):
@@ -138,7 +141,7 @@ class Study(Sweep):
     def control_recovery(self) -> pa.Table:
         """As `recovery`, for the random donors."""
         joined = from_the_end(pa.concat_tables([self.cells, self.controls]), self.pairs)
-        return recovery_table(joined.slice(len(self.cells)), self.units)
+        return self._recovery_of(joined.slice(len(self.cells)))
 
     @property
     def head_sets(self) -> pa.Table:
@@ -148,7 +151,7 @@ class Study(Sweep):
     @cached_property
     def top_heads(self) -> pa.Table:
         """For each `k`: the top heads' recovery on the confirmation half, and the random sets' mean and greatest."""
-        sets = recovery_table(self.head_sets, self.units, ("k", "set"))
+        sets = self._recovery_of(self.head_sets, ("k", "set"))
         top = sets.filter(pc.field("set") == 0).drop_columns("set")
         drawn = sets.filter(pc.field("set") > 0).group_by("k").aggregate([("recovery", "mean"), ("recovery", "max")])
         drawn = drawn.rename_columns({"recovery_mean": "random_mean", "recovery_max": "random_max"})

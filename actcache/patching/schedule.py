@@ -7,6 +7,7 @@ import numpy as np
 
 from actcache.patching.job import runs_of
 from actcache.patching.pairs import Pair, origins_of
+from actcache.runtime.errors import RowError
 from actcache.runtime.hashes import digest
 
 HALVES = ("discovery", "confirmation")
@@ -29,9 +30,14 @@ def clusters_of(pairs: list[Pair]) -> list[str]:
 
 
 def halves_of(pairs: list[Pair], clusters: list[str], seed: int) -> list[str]:
-    """For each pair, its half. The file's own `split` holds if it has just these two and cuts no cluster."""
+    """For each pair, its half. The file's own `split` holds if it has just these two."""
     own = [str(pair.split).lower() for pair in pairs]
-    if set(own) == set(HALVES) and len(set(zip(clusters, own, strict=True))) == len(set(clusters)):
+    if set(own) == set(HALVES):
+        firsts: dict[str, int] = {}
+        for number, cluster in enumerate(clusters):
+            if own[first := firsts.setdefault(cluster, number)] != own[number]:
+                cause = f"it is tied by an image, a text or a group to {pairs[first].place}, whose `split` is the other"
+                raise RowError(pairs[number].place, f"{cause}; move one of them, or remove that column")
         return own
     half_of = {name: HALVES[rank % 2] for rank, name in enumerate(_shuffled(set(clusters), seed))}
     return [half_of[name] for name in clusters]

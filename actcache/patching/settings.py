@@ -21,6 +21,7 @@ SWEEP_HELP = """
 sites: Any of "stage", "attention", "mlp" and "head". By default all that the model has.
 positions: Where to patch; one or several. "last". "each": each position in turn. "text": each but an image's.
     "groups": the image, question, options, labels, last token and the records' `spans`, each as a whole.
+    "regions": each of the records' `regions`, or else each quarter of the image.
     One of those by name. Or a position, which counts back from the end if it is negative.
 layers: As in `[0, 8]` or "0,8,20-28". By default all, with the final stage.
 """

@@ -9,7 +9,7 @@ import pyarrow as pa
 from actcache.patching import tables
 from actcache.patching.answers import AnswerTokens, Scores, answer_tokens, score
 from actcache.patching.cells import Cell, CleanRun, Patch
-from actcache.patching.groups import span_texts
+from actcache.patching.groups import own_groups
 from actcache.patching.job import PARTS, Advance, Job
 from actcache.patching.pairs import Pair
 from actcache.patching.places import Alignment, Place, align, require_known
@@ -36,13 +36,13 @@ class EncodedPair(NamedTuple):
 
 def check_sweep(pairs: Sequence[Pair], settings: SweepSettings, checkpoint: Checkpoint) -> list[int]:
     """Refuse what can be seen without weights, and return the layers."""
-    spans: dict[str, str] = {}
+    spans: set[str] = set()
     for pair in pairs:
         with blaming(pair.place):
-            spans |= span_texts(pair.recipient) | span_texts(pair.donor)
+            spans.update(own_groups(pair.recipient), own_groups(pair.donor))
             if not (pair.answers or settings.metric or (pair.recipient.choices and pair.donor.choices)):
                 raise ActcacheError("it needs `answers`, the recipient's and then the donor's, or `answer_ids`")
-    require_known("positions", listed("positions", settings.positions), spans, ("each", "text", "groups"))
+    require_known("positions", listed("positions", settings.positions), spans, ("each", "text", "groups", "regions"))
     final = checkpoint.layers
     return choose_stages(settings.layers, range(final + 1), checkpoint.name, final)
 
@@ -109,7 +109,8 @@ class Sweeper:
         recipient = runs[pair.recipient]
         clean = self.score(pair, recipient.final)
         values = np.repeat(clean.values, len(cells))
-        flipped = None if clean.flipped is None else np.repeat(clean.flipped, len(cells))
+        can_flip = clean.flipped is not None and not clean.flipped[0]
+        flipped = np.zeros(len(cells), bool) if can_flip else None
         left = sum(not cell.is_empty for cell in cells)
         parts_left = PARTS
         for numbers, finals in self.brancher.finals(recipient, cells):

@@ -37,7 +37,8 @@ site: One of `sites`. "head" has the shape [heads, head width] in place of [d].
 CONDITIONS_HELP = """
 mask: Any mask of this view's rows, as from NumPy, pandas, pyarrow or torch.
 **where: For a column of `tokens` or of `examples`: its value, None, a list of values, or a `range` or
-    `slice` of numbers. A value that occurs nowhere in the cache is an error.
+    `slice` of numbers. A value that occurs nowhere in the cache is an error. `box=(0, 0, 0.5, 1)` is the image
+    tokens whose centres lie in the left half.
 """
 
 
@@ -122,7 +123,10 @@ class Cache(View):
 
     @cached_property
     def tokens(self) -> pa.Table:
-        """A row per state: example_id, position, token_id, role, last, causal, next_token_id, trainable, generated."""
+        """A row per state: example_id, position, token_id, role, last, causal, next_token_id, trainable, generated.
+
+        An image token also has the number of its `image`, and its `box` there.
+        """
         return self.contents.tokens.take(self.rows)
 
     @cached_property
@@ -284,6 +288,8 @@ class Cache(View):
         Example:
             >>> cache.select(last=True).take([20, 3]).examples
         """
+        if str(getattr(rows, "dtype", getattr(rows, "type", ""))).startswith("bool") and np.ndim(rows):
+            rows = as_mask(rows, len(self))
         chosen: Any = rows if isinstance(rows, slice) else np.atleast_1d(np.asarray(rows))
         if not isinstance(chosen, slice) and not chosen.size:
             chosen = slice(0)

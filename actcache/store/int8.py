@@ -11,7 +11,9 @@ from actcache.store.tensors import to_stored, to_tensor
 
 LARGEST_CODE = 127
 SAMPLED_ROWS = 256
-# A spread is this quantile of the distance from the centre, which the huge states of a first token do not move.
+# A first token's state is often this many times the usual size, and must not set the channels' spreads.
+OUTLYING = 4
+# A spread is this quantile of the distance from the centre.
 SPREAD_QUANTILE = 0.9
 # Of the mean spread. A channel that is still in the sample may move in another row, and must not then set its scale.
 LEAST_SPREAD = 0.1
@@ -22,7 +24,10 @@ BLOCK_VALUES = 1 << 17
 def quantise(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The codes of `values` [nodes, width]; and as one vector the centres, the spreads and the scales."""
     states = to_tensor(values)
-    sample = states[:: -(-len(states) // SAMPLED_ROWS)].float().T.contiguous()
+    drawn = np.random.default_rng(0).permutation(len(states))[:SAMPLED_ROWS]
+    sample = states[torch.from_numpy(drawn)].float()
+    norms = sample.norm(dim=1)
+    sample = sample[norms <= OUTLYING * norms.quantile(0.25, interpolation="higher")].T.contiguous()
     centres = sample.median(1).values
     distances = (sample - centres[:, None]).abs()
     spreads = distances.kthvalue(int(SPREAD_QUANTILE * (sample.shape[1] - 1)) + 1, 1).values

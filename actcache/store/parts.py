@@ -66,12 +66,16 @@ TOKEN_SCHEMA = pa.schema(
         "next_token_id": pa.int32(),
         "trainable": pa.bool_(),
         "generated": pa.bool_(),
+        "image": pa.int32(),
+        "box": pa.list_(pa.float32()),
     }
 )
 PREFIX = pa.field("prefix", pa.uint64())
 NODE = pa.field("node", pa.int32())
 # The values of the columns that format 1 lacks.
-ABSENT_AS = {"generated": False} | dict.fromkeys(("lead_probability", "lead_rival", "reply", "finished"))
+ABSENT_AS = {"generated": False} | dict.fromkeys(
+    ("image", "box", "lead_probability", "lead_rival", "reply", "finished")
+)
 
 
 @dataclass(frozen=True)

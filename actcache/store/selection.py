@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from actcache.runtime.boxes import centred_in
 from actcache.runtime.errors import ActcacheError
 from actcache.runtime.options import suggestion
 from actcache.runtime.text.roles import ROLES
@@ -20,12 +21,16 @@ NULL = "null"
 
 def matching_rows(contents: Contents, name: str, wanted: Any) -> np.ndarray:
     """A mask over all rows. A value that occurs nowhere is an error, since it is most likely a typo."""
-    table, column = _find_column(contents, name)
+    table, column = _find_column(contents, _qualified(contents, name, wanted))
+    if table == "tokens" and pa.types.is_list(column.type) and not (wanted is None or list(wanted) == [NULL]):
+        return centred_in(boxes_of(column), wanted)
     if table == "examples" and _names_classes(contents, name, column, wanted):
         name = f"{name}_name"
         table, column = _find_column(contents, name)
     try:
         if isinstance(wanted, range | slice):
+            if table == "tokens" and min(wanted.start or 0, wanted.stop or 0) < 0:
+                raise ActcacheError(f"`{name}` counts from 0, and a negative bound would not count from the end")
             mask = _within(column, wanted)
         else:
             several = isinstance(wanted, Iterable) and not isinstance(wanted, str | bytes)
@@ -33,6 +38,28 @@ def matching_rows(contents: Contents, name: str, wanted: Any) -> np.ndarray:
     except pa.ArrowException:
         raise ActcacheError(f"cannot compare {wanted!r:.200} with `{name}`, a column of {column.type}") from None
     return mask if table == "tokens" else mask[contents.example_of_row]
+
+
+def boxes_of(column: pa.ChunkedArray) -> np.ndarray:
+    """[rows, 4], with NaN for a row that has no box."""
+    boxes = np.full((len(column), 4), np.nan, np.float32)
+    boxes[column.is_valid().to_numpy()] = pc.list_flatten(column).to_numpy().reshape(-1, 4)
+    return boxes
+
+
+def _qualified(contents: Contents, name: str, wanted: Any) -> str:
+    """Datasets have these names too. A token's `image` is a number, and only replies are `generated`."""
+    if name.lower() not in ("image", "box", "generated") or name.lower() not in map(
+        str.lower, contents.columns.column_names
+    ):
+        return name
+    values = wanted if isinstance(wanted, list | tuple | set | range) else [wanted]
+    is_tokens = {
+        "image": all(str(value).isdecimal() for value in values),
+        "box": True,
+        "generated": bool(contents.header.settings.get("generate")),
+    }
+    return f"{'tokens' if is_tokens[name.lower()] else 'examples'}.{name}"
 
 
 def as_mask(mask: Any, rows: int) -> np.ndarray:

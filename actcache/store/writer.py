@@ -40,7 +40,7 @@ class StoredExample(NamedTuple):
     fields: dict[str, Any]
     """Its row of the example table, less `rows`."""
     tokens: dict[str, np.ndarray]
-    """Its rows of the token table, less `example_id`. A role is an index into ROLES, and -1 is null."""
+    """Its rows of the token table, less `example_id`. A role is an index into ROLES, and -1 or NaN is null."""
     states: np.ndarray
     """[sites, nodes, width], in the order of the header's `stored_sites`. A batch's examples share this array."""
     nodes: np.ndarray
@@ -190,6 +190,10 @@ def _tables(examples: list[StoredExample], node_of_row: np.ndarray) -> dict[str,
     tokens["example_id"] = example_table["example_id"].take(np.repeat(np.arange(len(examples)), counts))
     tokens["role"] = pa.array(ROLES).take(tokens["role"])
     tokens["next_token_id"] = pa.array(tokens["next_token_id"], mask=tokens["next_token_id"] < 0)
+    tokens["image"] = pa.array(tokens["image"], mask=tokens["image"] < 0)
+    has_box = ~np.isnan(tokens["box"][:, 0])
+    ends = pa.array(np.r_[0, 4 * has_box.cumsum()], pa.int32())
+    tokens["box"] = pa.ListArray.from_arrays(ends, tokens["box"][has_box].ravel(), mask=pa.array(~has_box))
     tokens[NODE.name] = node_of_row
     schema = TOKEN_SCHEMA.append(PREFIX).append(NODE)
     tables = {EXAMPLES: example_table, TOKENS: pa.table(tokens).select(schema.names).cast(schema)}

@@ -33,7 +33,7 @@ class Adapter(NamedTuple):
 
     @property
     def provenance(self) -> dict[str, Any]:
-        """Its weights are in the model's digest. Its scale is not."""
+        """Its weights are in the model's digest."""
         essential = {name: value for name, value in self.config.items() if name not in INCIDENTAL and value}
         return {"rank": self.config.get("r"), "alpha": self.config.get("lora_alpha"), "config": digest_json(essential)}
 
@@ -49,11 +49,11 @@ class Adapter(NamedTuple):
             raise ActcacheError(
                 f"{len(unmatched)} weights of the adapter {self.name} do not fit the model, such as {unmatched[0]}"
             )
-        head = module.get_output_embeddings()
+        head: Any = module.get_output_embeddings()
         if isinstance(head, peft.utils.ModulesToSaveWrapper):
             module.set_output_embeddings(head.modules_to_save["default"])
-        elif isinstance(head, peft.tuners.lora.LoraLayer):  # The readout is one matrix, which may be the embeddings'.
-            plain = head.get_base_layer()
+        elif hasattr(head, "merge"):  # The readout is one matrix, which may be the embeddings'.
+            plain: Any = head.get_base_layer()
             plain.weight = torch.nn.Parameter(plain.weight.clone())
             head.merge()
             module.set_output_embeddings(plain)

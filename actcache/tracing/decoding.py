@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from einops import rearrange
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 from transformers import DynamicCache
 
@@ -76,14 +76,14 @@ class Decoding:
         self._lengths = lengths.to(backbone.device)
         self._added = 0
 
-    def step(self, tokens: Int[Tensor, "rows places"]) -> dict[str, Any]:
-        """The decoder's arguments for adding these tokens. Trace them before asking for the next step."""
+    def step(self, tokens: Int[Tensor, "rows places"], live: Bool[Tensor, "rows places"]) -> dict[str, Any]:
+        """The decoder's arguments that add the tokens at the `live` places. Trace them before the next step."""
         self._cache.filled += self._added
         self._added = places = self.members.shape[1]
         start = self._cache.filled
         self._seen[:, :, start : start + places].diagonal(dim1=1, dim2=2).copy_(self._lengths[..., 0])
         self._lengths += 1
-        self._position_ids += 1
+        self._position_ids[live] += 1  # The others could pass the last position that the model has.
         seen = self._seen[:, :, : start + places]
         masks = {}
         for kind, window in self._windows.items():

@@ -23,6 +23,7 @@ from actcache.runtime.options import suggestion
 from actcache.runtime.text.roles import ASSISTANT, DELIMITER, IMAGE, TEMPLATE, USER
 from actcache.tracing.chat import STAND_IN, Chat, Span
 from actcache.tracing.choices import find_choice_tokens, near_labels
+from actcache.tracing.geometry import image_boxes
 from actcache.tracing.prompts import Prefill, ProcessedImages, Prompt
 from actcache.tracing.tokenizer import SafeTokenizer
 
@@ -44,6 +45,7 @@ class Encoder:
     def __init__(self, processor: Any, config: Any, options: Mapping[str, Any], template: Mapping[str, Any]) -> None:
         """`options` are settings of the image processor, and `template` has arguments of the chat template."""
         self.processor = processor
+        self.config = config
         self.options = dict(options)
         tokenizer = getattr(processor, "tokenizer", processor)
         self.bos: str | None = tokenizer.bos_token
@@ -72,6 +74,10 @@ class Encoder:
             return saved | self.options
         defaults = getattr(self.processor, "images_kwargs", {})
         return saved | defaults | self._image_options
+
+    @cached_property
+    def _used_settings(self) -> dict[str, Any]:
+        return self.image_settings()
 
     @cached_property
     def _image_options(self) -> dict[str, Any]:
@@ -103,9 +109,14 @@ class Encoder:
             thumbnails={file.digest: thumbnail(picture) for file, picture in zip(files, pictures, strict=True)},
             pixel_digests=[pixel_digest(picture) for picture in pictures],
         )
-        complete = len(images.expansions) == len(files)
-        if not complete or not np.array_equal(self._tokenize(_sample_turns(len(files)), False, images).ids, ids):
+        tokens = (
+            self._tokenize(_sample_turns(len(files)), False, images) if len(images.expansions) == len(files) else None
+        )
+        if tokens is None or not np.array_equal(tokens.ids, ids):
             raise ActcacheError(f"cannot reproduce the tokens of {type(self.processor).__name__} for its images")
+        images.owners = np.searchsorted(tokens.image_starts, np.flatnonzero(tokens.roles == IMAGE), side="right") - 1
+        counts = np.bincount(images.owners, minlength=len(files)).tolist()
+        images.boxes = image_boxes(images, counts, self._used_settings, self.config)
         return images
 
     def joint_pixels(self, sets: Sequence[ProcessedImages]) -> dict[str, Tensor]:

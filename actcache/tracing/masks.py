@@ -37,9 +37,9 @@ class SparseMask(Tensor):
                 for queries, keys, mask in sparse.bands
             ]
             if sparse.causal:
-                attended.insert(
-                    0, func(*(each[:, :, : sparse.causal] for each in args), **options | {"is_causal": True})
-                )
+                first = (each[:, :, : sparse.causal] for each in args)
+                options["is_causal"] = True
+                attended.insert(0, func(*first, **options))
             return torch.cat(attended, 2)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from actcache.data.images import ImageFinder
 from actcache.data.listed import list_examples
 from actcache.data.sources import open_records, open_source
+from actcache.runtime.boxes import centred_in
 from actcache.runtime.errors import ActcacheError, blaming, require_choice
 from actcache.runtime.options import public_names
 from actcache.runtime.scratch import scratch_folder
@@ -72,16 +73,28 @@ class PaddedBatch:
         joined = join_features([features[images] for images in self.image_sets])
         return backbone.module(**backbone.with_features(inputs, joined))
 
-    def positions(self, roles: Sequence[str], text: str | None) -> Bool[Tensor, "records tokens"]:
+    def positions(
+        self, roles: Sequence[str], text: str | None, box: Sequence[float] | None
+    ) -> Bool[Tensor, "records tokens"]:
         for role in roles:
             require_choice("a role", role, (*ROLES, "last"))
         numbers = [ROLES.index(role) for role in roles or ROLES if role != "last"]
         chosen = _pad([np.isin(prompt.roles, numbers) for prompt in self.prompts])
         chosen[:, -1] |= "last" in roles
+        if box is not None:
+            chosen &= self._in_box(box)
         if text is None:
             return chosen
         rows = zip(self.prompts, chosen.numpy(), strict=True)
         return _pad([self._spelling(prompt, text, within[-len(prompt) :]) for prompt, within in rows])
+
+    def _in_box(self, box: Sequence[float]) -> Bool[Tensor, "records tokens"]:
+        boxes = [prompt.geometry()[1] for prompt in self.prompts]
+        if all(np.isnan(each).all() for each in boxes):
+            raise ActcacheError(
+                "no token here has a box: the records have no image, or the model's layout is not known"
+            )
+        return _pad([centred_in(each, box) for each in boxes])
 
     def _spelling(self, prompt: Prompt, text: str, within: np.ndarray) -> np.ndarray:
         found = spelling_of(text, prompt.ids, within, self.backbone.checkpoint.encoder.tokenizer)

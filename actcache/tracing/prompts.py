@@ -9,7 +9,7 @@ from torch import Tensor
 
 from actcache.data.examples import Example
 from actcache.data.images import ImageFile
-from actcache.runtime.text.roles import TEMPLATE
+from actcache.runtime.text.roles import IMAGE, TEMPLATE
 from actcache.tracing.choices import ChoiceTokens
 
 
@@ -42,6 +42,9 @@ class ProcessedImages:
     """For each input of token types that the model takes, the token ids whose type is 1."""
     thumbnails: dict[str, bytes] = field(default_factory=dict)
     pixel_digests: list[str] = field(default_factory=list)
+    owners: np.ndarray = field(default_factory=lambda: np.arange(0))
+    boxes: np.ndarray = field(default_factory=lambda: np.empty((0, 4), np.float32))
+    """For each image token: the number of its image, and its box there."""
 
     @property
     def key(self) -> str:
@@ -95,6 +98,15 @@ class Prompt:
             return every[last_image + 1 :]
         generated = every[len(self) - self.generated :]
         return {"text": every[is_text], "last": every[-1:], "generated": generated, "all": every}[rule]
+
+    def geometry(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each position: the number of its image, or -1; and its box there, or NaN."""
+        owners = np.full(len(self), -1)
+        boxes = np.full((len(self), 4), np.nan, np.float32)
+        if self.images:
+            owners[self.roles == IMAGE] = self.images.owners
+            boxes[self.roles == IMAGE] = self.images.boxes
+        return owners, boxes
 
     def trainable(self) -> np.ndarray:
         """VLM-MCQA's position rule, which keeps a translator from becoming a probe for the answer."""

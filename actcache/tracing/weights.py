@@ -20,7 +20,9 @@ def weights_digest(module: Any, *, rounded: bool = True) -> str:
         words = _as_words(weight.bfloat16() if rounded else weight)
         sums = torch.cat([words.sum(0, dtype=words.dtype), words.sum(1, dtype=words.dtype)])
         digests.append(digest(place.encode(), sums.cpu().numpy().tobytes()).encode())
-    return digest(*sorted(digests))
+    # A LoRA's scale is as much a part of it as its weights are.
+    scales = [part.scaling for part in module.modules() if isinstance(getattr(part, "scaling", None), dict)]
+    return digest(*sorted(digests), *(repr(scale).encode() for scale in scales))
 
 
 def unordered_weights_digest(module: Any) -> str:

@@ -71,6 +71,7 @@ class TemplateLens(Lens):
     PUBLIC = (*Lens.PUBLIC, "words", "ceiling_words", "templates", "moments", "table", "with_ridge", "from_moments")
 
     kind = "template"
+    strength_name = "cosine"
     name: str = NAME
     entries: list[Word]
     """The words and ceiling phrases, in the order of the rows of the moments and the templates."""
@@ -267,6 +268,7 @@ class TemplateLens(Lens):
     def spell_all(self, columns: list[int]) -> list[str]:
         return [self.entries[self.entry_of_column[column]].word for column in columns]
 
+    @checks_options
     def columns_of(self, word: str) -> list[int]:
         key = word_key(word)
         return [self.words.index(key)] if key in self.words else []

@@ -101,6 +101,7 @@ def _fit(cache: Cache, out: Location | None, settings: FitSettings, overwrite: b
         "steps": recipe.steps,
         "tokens_per_step": recipe.tokens_per_step,
         "train_tokens": len(recipe.training),
+        "image_tokens": recipe.training.tokens["role"].to_pylist().count("image"),
         "val_tokens": len(validation.cache),
         "tokens_held_back": int((~usable).sum()),
     }

@@ -51,6 +51,7 @@ class TunedLens(Lens):
     PUBLIC = (*Lens.PUBLIC, "translate", "translators", "readout", "tokenizer", "history")
 
     kind = "tuned"
+    strength_name = "probability"
     readout: Readout
     tokenizer: Tokenizer
     translators: Translators
@@ -123,11 +124,15 @@ class TunedLens(Lens):
     def reads_final_stage(self) -> bool:
         return True
 
+    @property
+    def reads_images(self) -> bool:
+        return self.name == LOGIT_LENS or super().reads_images
+
     def spell_all(self, columns: list[int]) -> list[str]:
         return spell_tokens(self.tokenizer, columns)
 
+    @checks_options
     def columns_of(self, word: str) -> list[int]:
-        """Its token with a space before it, and as it is written. Which can come next depends on the place."""
         spellings = (encode_midtext(self.tokenizer, text) for text in (f" {word.strip()}", word))
         return [ids[0] for ids in spellings if len(ids) == 1]
 

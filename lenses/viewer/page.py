@@ -3,6 +3,7 @@
 import io
 from base64 import b64encode
 from importlib.resources import files
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,28 @@ from actcache.lenses.viewer.readings import ExampleReadings, Reading
 
 def render(example: ExampleReadings) -> str:
     template = Environment(autoescape=True).from_string(_resource("page.html"))
-    readings = [_reading_data(reading) for reading in example.readings]
+    readings = [
+        {
+            "name": text.lens.name,
+            "readsImages": text.lens.reads_images,
+            "text": _reading_data(text),
+            "patches": patches and _reading_data(patches),
+        }
+        for text, patches in zip_longest(example.readings, example.patch_readings)
+    ]
+    data = {
+        "stages": example.stages,
+        "tokens": example.tokens,
+        "prompt": example.prompt,
+        "patches": _with_views(example.patches),
+        "aspects": [image.width / image.height for image in example.images],
+        "word": next(iter(example.readings[0].ranks), ""),
+        "readings": readings,
+    }
     return template.render(
         title=example.title,
         images=[_jpeg(image) for image in example.images],
-        data={"stages": example.stages, "tokens": example.tokens, "readings": readings},
+        data=data,
         css=_resource("page.css"),
         js=_resource("page.js"),
     )
@@ -29,12 +47,26 @@ def _resource(name: str) -> str:
     return (files(__package__) / name).read_text(encoding="utf-8")
 
 
+def _with_views(patches: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Where tiles and the whole picture both cover an image, the whole picture's larger patches are `coarse`."""
+    images = np.array([patch["image"] for patch in patches])
+    boxes = np.array([patch["box"] for patch in patches]).reshape(-1, 4)
+    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+    coarse = np.zeros(len(patches), bool)
+    for image in np.unique(images):
+        own = images == image
+        if areas[own].sum() > 1.5:
+            coarse[own] = areas[own] > 0.8 * areas[own].max()
+    return [patch | {"coarse": bool(flag and not coarse.all())} for patch, flag in zip(patches, coarse, strict=True)]
+
+
 def _reading_data(reading: Reading) -> dict[str, Any]:
     """Cells are flattened, stage by stage. `order` indexes the `names` that occur, in 2 or 4 bytes each."""
     columns, order = np.unique(reading.order, return_inverse=True)
     wide = len(columns) > 1 << 16
     return {
-        "name": reading.lens.name,
+        "strength": reading.lens.strength_name,
+        "count": reading.order.shape[1],
         "names": reading.lens.spell_all(columns.tolist()),
         "order": b64encode(order.astype("<u4" if wide else "<u2").tobytes()).decode(),
         "wide": wide,
@@ -42,6 +74,7 @@ def _reading_data(reading: Reading) -> dict[str, Any]:
         "strengths": _by_cell(reading.strengths.astype(float).round(4)),
         "measures": [(name, _by_cell(values.astype(float).round(4))) for name, values in reading.measures.items()],
         "ranks": [(word, _by_cell(ranks)) for word, ranks in reading.ranks.items()],
+        "words": [(word, [float(f"{value:.3g}") for value in values.flat]) for word, values in reading.words.items()],
     }
 
 

@@ -33,9 +33,11 @@ class Reading:
     """What a cell can be coloured by: "probability", "entropy" and "kl"; or, for whole words, "cosine"."""
     ranks: dict[str, np.ndarray]
     """Of each word that was asked for, from 1."""
+    words: dict[str, np.ndarray]
+    """The strength of each of those."""
 
     def __repr__(self) -> str:
-        return f"<Reading of the {self.lens.name}: see order, strengths, measures and ranks>"
+        return f"<Reading of the {self.lens.name}: see order, strengths, measures, ranks and words>"
 
     def best(self) -> list[list[str]]:
         """The text of each cell's best column."""
@@ -49,10 +51,14 @@ class Shading(NamedTuple):
     name: str
     palest: float
     darkest: float
+    logarithmic: bool = False
+    """Whether shades follow log(1 + value)."""
 
     @property
     def darkness(self) -> np.ndarray:
         """Of each cell, from 0 to 1."""
+        if self.logarithmic:
+            return np.log1p(self.values) / np.log1p(self.darkest)
         return ((self.values - self.palest) / (self.darkest - self.palest)).clip(0, 1)
 
 
@@ -61,7 +67,13 @@ class ExampleReadings:
     example_id: str
     stages: list[int]
     tokens: list[dict[str, Any]]
-    """For each position: `position`, `role` and `text`."""
+    """For each position: `position`, `role` and `text`; and a `label`, which names a character that it is a part of."""
+    prompt: list[dict[str, Any]]
+    """The whole example, in pieces that have a `position`, a `role` and the `text` that they add."""
+    patches: list[dict[str, Any]]
+    """For each image token that has a box: `position`, `image` and `box`."""
+    patch_readings: list[Reading]
+    """As `readings`, for those. Empty if there are none."""
     images: list[Image]
     readings: list[Reading]
     """The lens, and then the logit lens."""
@@ -82,7 +94,7 @@ class ExampleReadings:
             return Shading(np.log10(reading.ranks[colour]), f"log10 rank of {colour!r}", palest=4, darkest=0)
         values = reading.measures[colour]
         darkest = 1 if colour == "probability" else max(float(values.max()), 1e-6)
-        return Shading(values, colour, palest=0, darkest=darkest)
+        return Shading(values, colour, palest=0, darkest=darkest, logarithmic=colour == "kl")
 
 
 def read_cells(lens: Lens, view: Cache, stages: list[int], final: Tensor | None, words: Sequence[str]) -> Reading:
@@ -97,6 +109,7 @@ def read_cells(lens: Lens, view: Cache, stages: list[int], final: Tensor | None,
         strengths=np.empty((*shape, min(TOP, list_length)), np.float32),
         measures={},
         ranks={word: np.empty(shape, np.int64) for word in columns_of},
+        words={word: np.empty(shape, np.float32) for word in columns_of},
     )
     states = [view.states(stage) for stage in stages]
     for block in lens.blocks(len(view)):
@@ -105,7 +118,8 @@ def read_cells(lens: Lens, view: Cache, stages: list[int], final: Tensor | None,
             scores = lens(states[row][block], stage)
             order = scores.topk(list_length).indices
             reading.order[row, block] = order
-            reading.strengths[row, block] = lens.strengths(scores).gather(1, order[:, :TOP])
+            strengths = lens.strengths(scores)
+            reading.strengths[row, block] = strengths.gather(1, order[:, :TOP])
             for name, values in measure(scores).items():
                 if name not in reading.measures:
                     reading.measures[name] = np.empty(shape, np.float32)
@@ -113,4 +127,5 @@ def read_cells(lens: Lens, view: Cache, stages: list[int], final: Tensor | None,
             for word, columns in columns_of.items():
                 word_scores = scores[:, columns].amax(1, keepdim=True)
                 reading.ranks[word][row, block] = 1 + (scores > word_scores).sum(1)
+                reading.words[word][row, block] = strengths[:, columns].amax(1)
     return reading

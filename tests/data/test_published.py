@@ -305,7 +305,8 @@ def test_options_that_refer_to_each_other_stay_as_they_are(tmp_path, capsys):
         "only B",
     ]
     plain = ["above", "A cat and a dog", "vitamin A", "none", "below the table", "both hands", "A", "answer a call"]
-    assert [bool(REFERS_TO_OTHERS.search(option)) for option in referring + plain] == [True] * 8 + [False] * 8
+    referring += ["None of the other answers", "Both are correct", "Neither one", "A, B", "Same as A", "Both 1 and 2"]
+    assert [option for option in referring + plain if REFERS_TO_OTHERS.search(option)] == referring
     items = [{"question": "?", "options": ["x", "y", last], "answer": "C"} for last in ("Both A and B", "z", "y")]
     open_question = {"question": "Why?", "options": "[]", "answer": "So."}
     assert actcache.data.make_variants([*items, open_question], tmp_path / "out.jsonl", alphabets="numbers") == 5
@@ -354,3 +355,44 @@ def test_letters_that_could_be_texts_are_refused_until_a_row_settles_it(tmp_path
         assert rows_of(tmp_path / "out.jsonl")[0]["correct_index"] == correct
     with pytest.raises(ActcacheError, match="row 1: the answer A could be"):
         actcache.data.make_variants([*settled, settled[1] | {"answer": "B"}], tmp_path / "out.jsonl", overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("items", "options", "expected"),
+    [
+        ([{"A": "a", "B": "b", "C": "nan", "D": "", "hint": "nan", "answer": "B"}], {}, (["a", "b"], 1)),
+        ([{"options": ["a", "b", None, float("nan")], "answer": 0}], {}, (["a", "b"], 0)),
+        ([{"options": ["(A) cat", "(B) dog"], "answer": "B"}], {}, (["cat", "dog"], 1)),
+        ([{"options": list("1234"), "answer": "1"}], {}, (list("1234"), 0)),
+        ([{"options": list("1234"), "answer": "1"}, {"options": list("xyz"), "answer": "0"}], {}, (list("1234"), 1)),
+        ([{"options": list("bac"), "answer": "a"}, {"options": list("xyz"), "answer": "b"}], {}, (list("bac"), 0)),
+        (
+            [{"choices": list("xy"), "correct_choice_idx": 0, "mine": 1}],
+            {"columns": {"answer": "mine"}},
+            (list("xy"), 1),
+        ),
+    ],
+)
+def test_options_and_answers_as_people_save_them(items, options, expected, tmp_path):
+    items = [item | {"question": "Why?"} for item in items]
+    actcache.data.make_variants(items, tmp_path / "out.jsonl", as_published=True, **options)
+    first = rows_of(tmp_path / "out.jsonl")[0]
+    assert (first["option_contents"], first["correct_index"]) == expected and "Hint" not in first["prompt"]
+
+
+def test_what_would_be_traced_wrongly_stops_the_run(loaded, images, tmp_path):
+    model = loaded("idefics3")
+    with pytest.raises(ActcacheError, match="count from 1"):
+        model.capture([{"question": "?", "options": list("xyz"), "answer": n} for n in (1, 2, 3)], skip_bad=True)
+    coco = {"question": "?", "choices": list("xy"), "correct_choice_idx": 0, "image_id": 42}
+    with pytest.raises(ActcacheError, match=r"000000000042\.jpg does not exist"):
+        model.capture(coco)
+    with pytest.raises(ActcacheError, match="`image_id` seems to hold images"):
+        model.capture({"conversations": [{"from": "human", "value": "<image>\nWhy?"}], "image_id": 42})
+    for name in ("train/test_tube/1.png", "test/train/9.png", "test/cat/train_7.png"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        shutil.copy(images[0], tmp_path / name)
+    assert model.capture(tmp_path, prompt="Why?", split="train").examples["label"].to_pylist() == ["test_tube"]
+    (tmp_path / "classes.json").write_text('{"cat": 0}')
+    with pytest.raises(ActcacheError, match=r"classes\.json.*no image to ask"):
+        model.capture(tmp_path, prompt="Why?")

@@ -90,7 +90,9 @@ def test_replies_that_end_early(stopping):
     assert cache.select(last=True).tokens["generated"].to_pylist() == [True] * len(records)
 
 
-def test_a_reply_stops_at_the_models_limit(loaded):
+def test_a_reply_stops_at_the_models_limit(loaded, capsys):
+    near = loaded("gpt2").capture(["x" * 1022, *(letter * 1012 for letter in "abcdefg")], generate=8, batch_tokens=4096)
+    assert list(map(len, reply_ids(near))) == [2] + [8] * 7 and "one at a time" not in capsys.readouterr().err
     cache = loaded("gpt2").capture(["x" * 1020, "a cat"], generate=9, positions="generated")
     assert list(map(len, reply_ids(cache))) == [4, 9] and len(cache) == 13
 

@@ -114,7 +114,7 @@ def assert_cells_match(cells, brute, pair, groups=None, every=1):
             places = groups[where](recipient), groups[where](donor)
         expected = margin(brute.patched(recipient, donated, [(row["site"], row["layer"], row["head"], *places)]))
         assert abs(row["value"] - expected) < 1e-4, row
-        assert row["flipped"] == (row["value"] > 0)
+        assert row["flipped"] == (row["value"] > 0 if row["recipient"] < 0 else None)
 
 
 def branched(model):

@@ -37,7 +37,8 @@ def test_each_flow_and_window(family, plainly, loaded, tiny, images, monkeypatch
     groups |= {"last": [-1], "image": "image" in record and brute.image_positions(inputs)}
     clean = brute.logits(inputs).log_softmax(0)
     rows = result.cells.to_pylist()
-    assert len(rows) == 2 * len(keys) * 4
+    # The colour comes before the last token, and sees it only in PaliGemma's prompt.
+    assert len(rows) == (2 * len(keys) - (family != "paligemma2")) * 4
     for row in rows:
         layers = [layer for layer in range(4) if abs(layer - row["layer"]) <= 1]
         logits = brute.blocked(inputs, layers, groups[row["queries"]], groups[row["keys"]])

@@ -236,3 +236,38 @@ def test_two_ranks_give_what_one_does(studied, tiny, tmp_path):
     words = ["patch", tiny("gemma2"), pairs, "-o", tmp_path / "out", "--all-pairs", "--dtype", "float32"]
     assert finish(torchrun("-m", "actcache", *words)).count("Wrote") == 1
     assert_same_files(tmp_path / "out", studied)
+
+
+def test_a_custom_metric_does_not_cancel_between_a_pair_and_its_reverse(loaded):
+    default = study(loaded("llama"), PAIRS)
+    custom = study(loaded("llama"), PAIRS, metric=lambda logits: logits[90] - logits[70])
+    assert np.allclose(custom.recovery["recovery"], default.recovery["recovery"], atol=1e-3)
+    assert custom.settings["ranked_heads"] == default.settings["ranked_heads"]
+
+
+def test_a_metric_that_differs_only_in_what_it_refers_to_is_another(loaded, tmp_path, monkeypatch):
+    def is_top(token):
+        return lambda logits: float(logits.argmax() == token)
+
+    top = int(sweep(loaded("llama"), PAIRS[0], metric=lambda logits: logits.argmax()).cells["recipient"][0].as_py())
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(actcache.patching.Sweep, "publish", lambda *_: 1 / 0)
+        sweep(loaded("llama"), PAIRS[0], tmp_path, sites="stage", metric=is_top(top))
+    assert (
+        sweep(loaded("llama"), PAIRS[0], tmp_path, sites="stage", metric=is_top(top + 1)).cells["recipient"][0].as_py()
+        == 0
+    )
+
+
+def test_a_shared_donor_is_never_its_own_control_and_a_split_may_not_cut_it(loaded):
+    pairs = [pair | {"donor": "the same", "group": str(n)} for n, pair in enumerate(PAIRS[:9])]
+    result = study(loaded("llama"), pairs, all_pairs=True, sites="stage", layers=[4])
+    assert len(result.controls) and not np.isclose(result.controls["value"], result.controls["donor"], atol=1e-5).any()
+    with pytest.raises(ActcacheError, match=r"row 2: it is tied .* to the records, row 1"):
+        study(loaded("llama"), [pair | {"split": ["discovery", "confirmation"][n % 2]} for n, pair in enumerate(pairs)])
+
+
+def test_a_patch_that_changes_nothing_flips_nothing(loaded):
+    pairs = [pair | {member: pair[member] + "." for member in ("recipient", "donor")} for pair in PAIRS]
+    (row,) = study(loaded("llama"), pairs, all_pairs=True, sites="stage", layers=[0]).recovery.to_pylist()
+    assert (row["recovery"], row["flip_rate"]) == (0, 0)

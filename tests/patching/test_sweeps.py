@@ -196,3 +196,24 @@ def test_a_notebook_shows_text_as_text(loaded):
     page = sweep(loaded("gpt2"), IDS | spanned, positions=["each", "groups"])._repr_html_()
     assert page.count("<img") == 5
     assert "&lt;i&gt;" in page and "<i>" not in page
+
+
+def test_a_span_is_the_users_word_and_not_the_templates(loaded):
+    pair = {
+        name: {"prompt": f"the {word} is", "spans": {"who": word}}
+        for name, word in (("recipient", "assistant"), ("donor", "attendant"))
+    }
+    (row,) = sweep(loaded("llama"), IDS | pair, sites="stage", layers=0, positions="who").cells.to_pylist()
+    assert row["value"] == pytest.approx(row["donor"], abs=1e-4)
+
+
+def test_regions(loaded, tiny, images):
+    pair, brute = with_images(images), Brute(tiny("paligemma2"))
+    rows_and_columns = {"top-left": (0, 0), "top-right": (0, 2), "bottom-left": (2, 0), "bottom-right": (2, 2)}
+    groups = {name: lambda _, at=4 * y + x: [at, at + 1, at + 4, at + 5] for name, (y, x) in rows_and_columns.items()}
+    cells = sweep(loaded("paligemma2"), pair, sites="stage", positions="regions").cells
+    assert set(cells["where"].to_pylist()) == set(groups)
+    assert_cells_match(cells, brute, pair, groups)
+    pair["recipient"]["regions"] = pair["donor"]["regions"] = {"sky": [0, 0, 1, 0.25]}
+    cells = sweep(loaded("paligemma2"), pair, sites="stage", positions="regions").cells
+    assert_cells_match(cells, brute, pair, {"sky": lambda _: [0, 1, 2, 3]})

@@ -23,7 +23,12 @@ def entry(number, size):
     at = np.arange(size)
     tokens = {"position": at, "last": at == size - 1, "causal": at >= 0, "trainable": at >= 0}
     tokens |= dict.fromkeys(("token_id", "role", "next_token_id"), 0 * at)
-    tokens |= {"generated": at < 0, "prefix": np.where(at < SHARED, at, 100 * (number + 1) + at)}
+    tokens |= {
+        "generated": at < 0,
+        "image": 0 * at - 1,
+        "box": np.full((size, 4), np.nan),
+        "prefix": np.where(at < SHARED, at, 100 * (number + 1) + at),
+    }
     row = dict.fromkeys(("example_id", "digest", "group"), str(number)) | {"subjects": [], "columns": "{}"}
     states = np.array([[[stage, owner(number, position), position] for position in at] for stage in (0, 1)], np.float32)
     return writer.StoredExample(row, tokens, states, at, {})

@@ -33,7 +33,7 @@ def test_the_table_follows_the_view(cache):
     assert (frame["examples.position"] == frame.example_id.astype(int)).all()
     rows = [50, 3, 3, 200]
     assert cache.take(rows).table().to_pylist() == cache.table().take(rows).to_pylist()
-    assert cache.table("topic").column_names[-2:] == ["generated", "topic"]
+    assert cache.table("topic").column_names[-2:] == ["box", "topic"]
 
 
 @pytest.mark.parametrize(
@@ -64,6 +64,10 @@ def test_a_mask_that_is_not_the_views_is_refused(cache):
     for mask in ([1, 2], np.ones(3, bool), frame.sort_values("token").token == "a"):
         with pytest.raises(ActcacheError, match="mask"):
             cache.select(mask)
+    with pytest.raises(ActcacheError, match="mask"):
+        cache.take(mask)
+    with pytest.raises(ActcacheError, match="negative bound"):
+        cache.select(**{"tokens.position": slice(-3, None)})
 
 
 @pytest.mark.parametrize("how", ["mean", "sum", "max", "first", "last"])

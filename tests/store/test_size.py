@@ -29,16 +29,17 @@ def test_a_prefix_is_stored_once_though_several_trees_have_it(loaded, tiny, tmp_
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_int8_keeps_small_channels_beside_huge_ones(dtype):
+@pytest.mark.parametrize("length", [50, 12, 4])
+def test_int8_keeps_small_channels_beside_huge_ones(dtype, length):
     generator = torch.Generator().manual_seed(0)
     spreads = torch.rand(256, generator=generator) + 0.5
     states = torch.randn(3000, 256, generator=generator) * spreads
     states[:, 5] += 3000  # A channel that is always huge, and one that is so at first tokens.
-    states[::50, 9] = 20_000
+    states[::length, 9] = 20_000
     states = states.to(getattr(torch, dtype))
     codes, scales = quantise(to_stored(states))
     decoded = to_tensor(dequantise(codes, scales[:512], scales[512:], dtype))
-    ordinary, small = torch.arange(3000) % 50 > 0, torch.arange(256) != 5
+    ordinary, small = torch.arange(3000) % length > 0, torch.arange(256) != 5
     assert mean_error(decoded[ordinary][:, small], states[ordinary][:, small]) < 0.01
     assert mean_error(decoded[~ordinary], states[~ordinary]) < 0.04
     assert codes.min() >= -127

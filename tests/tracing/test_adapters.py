@@ -61,7 +61,9 @@ def test_an_adapter_is_part_of_a_caches_provenance(tiny, tmp_path):
     assert "another adapter" in run("extract", tiny("llama"), data, "-o", tmp_path / "cache").output
     beside = altered(tiny("llama"), shutil.copytree(adapter, tmp_path / "beside"))
     plain.assert_matches(actcache.load_model(beside).capture(sentences(3)), sentences(3))
+    before = actcache.load_model(adapter).identity
     edit_json(adapter / "adapter_config.json", lora_alpha=9)
+    assert not actcache.load_model(adapter).identity.matches(before)
     assert "another adapter" in run("extract", adapter, data, "-o", tmp_path / "cache").output
 
 

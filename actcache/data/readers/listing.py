@@ -35,7 +35,7 @@ def is_dataset_folder(folder: Path) -> bool:
     if tables:
         return all(path.stem == "metadata" and _names_files(path) for path in tables)
     suffixes = set(map(format_of, files))
-    return suffixes.isdisjoint(DOCUMENT_SUFFIXES) and not suffixes.isdisjoint(DATASET_SUFFIXES)
+    return suffixes.isdisjoint(DOCUMENT_SUFFIXES + IMAGE_SUFFIXES) and not suffixes.isdisjoint(DATASET_SUFFIXES)
 
 
 def data_files(folder: Path, split: str | None, pictures: bool) -> list[Path]:
@@ -86,12 +86,19 @@ def _names_files(table: Path) -> bool:
 
 
 def _in_split(folder: Path, files: list[Path], split: str) -> list[Path]:
-    def having(pattern: str) -> list[Path]:
-        word = re.compile(rf"(?<![a-z])(?:{pattern})(?![a-z])", re.IGNORECASE)
-        return [path for path in files if word.search(path.relative_to(folder).as_posix())]
+    """The outermost part of a path that names any split decides, since a class or a file may be called "train" too."""
+    usual = "|".join(SPLIT_NAMES.values())
 
-    if found := having(SPLIT_NAMES.get(split, re.escape(split))):
-        return found
-    if split == "train" and not having("|".join(SPLIT_NAMES.values())):
+    def says(pattern: str, part: str) -> bool:
+        return bool(re.search(rf"(?<![a-z])(?:{pattern})(?![a-z])", part, re.IGNORECASE))
+
+    def deciding_part(path: Path) -> str:
+        return next((part for part in path.relative_to(folder).parts if says(f"{usual}|{re.escape(split)}", part)), "")
+
+    deciding = {path: deciding_part(path) for path in files}
+    for pattern in (re.escape(split), SPLIT_NAMES.get(split, "(?!)")):
+        if found := [path for path in files if says(pattern, deciding[path])]:
+            return found
+    if split == "train" and not any(deciding.values()):
         return files
     raise ActcacheError(f"no file of {folder} has the split {split!r} in its name")

@@ -11,6 +11,8 @@ from actcache.data.fields import FIELDS
 from actcache.data.readers.lines import MAX_LINE_CHARACTERS, Rows, read_lines
 from actcache.runtime.errors import ActcacheError
 
+# Without a `question`, these do not make a header.
+BESIDE_A_QUESTION = {"choices", "answer"}
 MAX_TITLE_ROWS = 20
 DELIMITERS = ",;\t|"
 # What a column's name does not look like: a number, or the end of a sentence.
@@ -45,9 +47,11 @@ def read_table(path: Path, key_columns: Collection[str]) -> Rows:
         if any(column >= len(header.names) or (column and not header.names[column]) for column in filled):
             cause = f"it has a cell under no column name; quote text that holds {header.delimiter!r}"
             yield place, ActcacheError(cause)
-        elif header.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+        elif header.delimiter == "\t" and any(
+            "\n" in cell and cell.count("\t") >= max(len(header.names) - 1, 1) for cell in cells
+        ):
             raise ActcacheError(f"{place}: a quotation mark opens a cell that swallows the following rows")
-        elif _count_known(cells, key_columns) > 1:
+        elif _count_known(cells, key_columns) > max(1, len(filled) // 3):
             raise ActcacheError(f"{place}: it looks like a header, and so does line {header.line}; keep one of them")
         elif filled:
             cells += [""] * (len(header.names) - len(cells))
@@ -68,7 +72,8 @@ def _find_header(path: Path, key_columns: Collection[str]) -> Header:
     for index, line in enumerate(lines):
         for delimiter in delimiters:
             names = [cell.lower() for cell in split_line(line, delimiter)]
-            if set(names).isdisjoint(key_columns):
+            keys = set(names).intersection(key_columns)
+            if not keys or (keys <= BESIDE_A_QUESTION and "question" not in names):
                 continue
             header = Header(index + 1, delimiter, names, is_spaced(line, delimiter))
             if earlier := _earlier_header(lines[:index], header, key_columns):
