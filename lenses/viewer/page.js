@@ -84,7 +84,7 @@ function scaleOf(sheet) {
 // Black on the paler cells and white on the darker gives every one a contrast above 4.5.
 function shade(element, darkness) {
   const lightness = 98 - 70 * darkness;
-  element.style.cssText = `background: hsl(210 70% ${lightness}%); color: ${lightness < 46.2 ? "white" : "black"}`;
+  element.style.cssText = `background: hsl(210 70% ${lightness}%); color: ${lightness < 46.45 ? "white" : "black"}`;
 }
 
 function paintColumn(column, scale = scaleOf(sheetOf(column))) {
