@@ -61,9 +61,13 @@ def show(
         raise click.UsageError("--image, --processor and --dtype are for a MODEL; give it a --prompt")
     else:
         cache = options.selected(source, where)
+    if as_map and (colour or chosen["last"]):
+        raise click.UsageError("--colour and --last are for a grid, not for a --map")
     if as_map:
         _show_maps(lens, cache, out, overwrite, chosen)
         return
+    if not (out or "").lower().endswith(".html"):  # Only a page has patches, and they are most of the work.
+        cache = cache.take(cache.tokens["box"].is_null().to_numpy())
     grid = actcache.lenses.show(lens, cache, **chosen)
     if out is not None:
         grid.save(out, colour=colour, overwrite=overwrite)

@@ -19,6 +19,8 @@ from actcache.tracing.tokenizer import SafeTokenizer
 
 POSITION = re.compile(r"-?[0-9]{1,9}")
 OF_POSITIONS = ("each", "text")
+# As a share of the image. Padding moves boxes by less, between pictures of nearly one shape.
+SAME_PLACE = 0.03
 
 
 class Place(NamedTuple):
@@ -54,7 +56,7 @@ def align(recipient: Prompt, donor: Prompt, names: Sequence[str], tokenizer: Saf
     for name in dict.fromkeys(_expand(names, recipient, donor, ours.keys() | theirs.keys())):
         if not POSITION.fullmatch(name):
             place = Place(name, ours.get(name, np.arange(0)), theirs.get(name, np.arange(0)))
-            cause = _group_cause(place)
+            cause = _group_cause(place) or _region_cause(place, recipient, donor)
         else:
             position = np.array([int(name)])
             place = Place(name, position, position + len(donor) - len(recipient))
@@ -93,6 +95,15 @@ def _group_cause(place: Place) -> str:
     if len(place.recipient) != len(place.donor):
         return "the recipient and the donor have different numbers of tokens there"
     return ""
+
+
+def _region_cause(place: Place, recipient: Prompt, donor: Prompt) -> str:
+    """One box may hold as many tokens of a wide picture as of a tall one, and yet in other places."""
+    ours, theirs = ((QUARTERS | region_boxes(prompt.example)).get(place.name) for prompt in (recipient, donor))
+    if ours is None or theirs is None or not np.array_equal(ours, theirs):
+        return ""
+    apart = np.abs(recipient.geometry()[1][place.recipient] - donor.geometry()[1][place.donor])
+    return "the images are cut into different grids there" if apart.max() > SAME_PLACE else ""
 
 
 def _position_causes(recipient: Prompt, donor: Prompt) -> list[str]:

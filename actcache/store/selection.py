@@ -22,7 +22,7 @@ NULL = "null"
 def matching_rows(contents: Contents, name: str, wanted: Any) -> np.ndarray:
     """A mask over all rows. A value that occurs nowhere is an error, since it is most likely a typo."""
     table, column = _find_column(contents, _qualified(contents, name, wanted))
-    if table == "tokens" and pa.types.is_list(column.type) and not (wanted is None or list(wanted) == [NULL]):
+    if table == "tokens" and pa.types.is_list(column.type) and not _says_null(wanted):
         return centred_in(boxes_of(column), wanted)
     if table == "examples" and _names_classes(contents, name, column, wanted):
         name = f"{name}_name"
@@ -40,6 +40,10 @@ def matching_rows(contents: Contents, name: str, wanted: Any) -> np.ndarray:
     return mask if table == "tokens" else mask[contents.example_of_row]
 
 
+def _says_null(wanted: Any) -> bool:
+    return wanted is None or (isinstance(wanted, list) and wanted == [NULL])
+
+
 def boxes_of(column: pa.ChunkedArray) -> np.ndarray:
     """[rows, 4], with NaN for a row that has no box."""
     boxes = np.full((len(column), 4), np.nan, np.float32)
@@ -48,7 +52,7 @@ def boxes_of(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def _qualified(contents: Contents, name: str, wanted: Any) -> str:
-    """Datasets have these names too. A token's `image` is a number, and only replies are `generated`."""
+    """Datasets have these names too. A token's `image` is a number, its `box` four, and only replies are `generated`."""
     if name.lower() not in ("image", "box", "generated") or name.lower() not in map(
         str.lower, contents.columns.column_names
     ):
@@ -56,7 +60,7 @@ def _qualified(contents: Contents, name: str, wanted: Any) -> str:
     values = wanted if isinstance(wanted, list | tuple | set | range) else [wanted]
     is_tokens = {
         "image": all(str(value).isdecimal() for value in values),
-        "box": True,
+        "box": len(values) == 4,
         "generated": bool(contents.header.settings.get("generate")),
     }
     return f"{'tokens' if is_tokens[name.lower()] else 'examples'}.{name}"

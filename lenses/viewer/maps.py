@@ -59,7 +59,7 @@ class WordMap:
 
     @checks_options
     def array(self, stage: int | None = None) -> np.ndarray:
-        """A value for each pixel of `picture`, [height, width]. Where views overlap, it is their mean.
+        """A value for each pixel of `picture`, [height, width]. Where views overlap, it is their greatest.
 
         Args:
             stage: One of `stages`. By default each patch has its greatest value over them.
@@ -72,12 +72,11 @@ class WordMap:
             values = self.values[
                 self.stages.index(choose_stage(stage, self.stages, "this map", self.lens.model.layers))
             ]
-        sums, counts = np.zeros((2, self.picture.height, self.picture.width), np.float32)
+        pixels = np.full((self.picture.height, self.picture.width), np.nan, np.float32)
         corners = np.round(self.boxes * np.tile(self.picture.size, 2)).astype(int)
         for (x0, y0, x1, y1), value in zip(corners, values, strict=True):
-            sums[y0:y1, x0:x1] += value
-            counts[y0:y1, x0:x1] += 1
-        return np.divide(sums, counts, out=np.full_like(sums, np.nan), where=counts > 0)
+            pixels[y0:y1, x0:x1] = np.fmax(pixels[y0:y1, x0:x1], value)
+        return pixels
 
     @checks_options
     def figure(self, stage: int | None = None) -> "Figure":
@@ -121,7 +120,7 @@ def word_maps(
     *,
     lens: Lens | Location = "logit",
     stages: StageSpec = None,
-    image: int = 0,
+    image: int | None = None,
 ) -> list[WordMap]:
     """Where in an example's picture a lens reads each word. Many words cost no more than one.
 
@@ -131,7 +130,7 @@ def word_maps(
         example: An `example_id`. By default the first.
         lens: A lens, its path or URL, or "logit". The others are seldom fitted on image tokens, and are then marked.
         stages: As in `[20, -1]` or "20-24". By default all that the lens can read there.
-        image: Which of the example's images, from 0.
+        image: Which of the example's images, from 0. It is needed only where the cache has tokens of several.
 
     Example:
         >>> cache = model.capture({"image": "cat.png", "prompt": "What is this?"}, positions="all")
@@ -143,10 +142,14 @@ def word_maps(
     words = [words] if isinstance(words, str) else words
     columns = [require_word(lens, word) for word in words]
     pictures = view.thumbnails(example_id)
-    if not 0 <= image < len(pictures):
+    if image is not None and not 0 <= image < len(pictures):
         raise ActcacheError(f"example {example_id!r} has no image {image}; it has {len(pictures)}")
-    has_box = ~np.isnan(boxes_of(view.tokens["box"])[:, 0])
-    patches = view.take(has_box & (view.tokens["image"].fill_null(-1).to_numpy() == image))
+    patches = view.take(view.tokens["box"].is_valid().to_numpy())
+    numbers = patches.tokens["image"].to_numpy()
+    if image is None and len(np.unique(numbers)) > 1:
+        raise ActcacheError(f"example {example_id!r} has several images; choose one, as with --where image=0")
+    image = int(numbers.max(initial=0)) if image is None else image
+    patches = patches.take(numbers == image)
     if not len(patches):
         raise ActcacheError(
             f"{cache.folder} has no image token with a box here; extract with --positions all, from a listed family"

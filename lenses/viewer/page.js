@@ -107,18 +107,21 @@ function paintMap() {
   const rows = view.greatest ? stages.map((_, row) => row) : [view.row];
   const best = view.colour === "rank" ? Math.min : Math.max;
   const values = patches.map((_, index) => scale && best(...rows.map((row) => scale.value(cellOf(sheet, row, index)))));
-  const top = scale && values.reduce((a, b) => best(a, b));
+  const split = new Set(patches.filter((patch) => patch.coarse).map((patch) => patch.image));
+  const isShown = (patch) => patch.coarse === view.coarse || !split.has(patch.image);
+  const top = scale && values.filter((_, index) => isShown(patches[index])).reduce((a, b) => best(a, b));
   patches.forEach((patch, index) => {
     const share = !scale ? 1 : view.colour === "rank" ? scale.darkness(values[index]) : Math.max(0, values[index]) / (top || 1);
     patch.element.style.background = `rgb(8 16 40 / ${0.82 * (1 - share)})`;
-    patch.element.hidden = patch.coarse !== view.coarse && patches.hasViews;
+    patch.element.hidden = !isShown(patch);
   });
   const what = view.colour === "word" ? `${sheet.strength} of ${quoted(view.word)}` : (LABELS[view.colour] ?? view.colour);
   const when = view.greatest ? "over all stages" : `at stage ${stages[view.row]}`;
   const brightest = top < Infinity ? `Brightest: ${view.colour === "rank" ? top : rounded(top)}.` : "It is in no list there.";
   const mark = needsMark() && view.unfitted ? ", never fitted on images" : "";
   const lens = `${readings[patchLens()].name}${mark}`;
-  $("map-caption").textContent = scale ? `${lens}: ${what}, ${when}. ${brightest}` : `${lens}: nothing to map.`;
+  const hint = needsMark() && !view.unfitted ? " The other lens may have it: see below." : "";
+  $("map-caption").textContent = scale ? `${lens}: ${what}, ${when}. ${brightest}` : `${lens}: nothing to map.${hint}`;
 }
 
 function describe() {

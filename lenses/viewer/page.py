@@ -48,16 +48,24 @@ def _resource(name: str) -> str:
 
 
 def _with_views(patches: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Where tiles and the whole picture both cover an image, the whole picture's larger patches are `coarse`."""
+    """Where tiles and a view of the whole picture both cover an image, the latter's patches are `coarse`."""
     images = np.array([patch["image"] for patch in patches])
     boxes = np.array([patch["box"] for patch in patches]).reshape(-1, 4)
-    areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
     coarse = np.zeros(len(patches), bool)
     for image in np.unique(images):
-        own = images == image
-        if areas[own].sum() > 1.5:
-            coarse[own] = areas[own] > 0.8 * areas[own].max()
-    return [patch | {"coarse": bool(flag and not coarse.all())} for patch, flag in zip(patches, coarse, strict=True)]
+        own = np.flatnonzero(images == image)
+        starts_again = np.diff(boxes[own, 1]) < 0
+        views = np.split(own, np.flatnonzero(starts_again) + 1)
+        whole = [view for view in views if _is_whole_view(boxes[view])]
+        if whole and len(views) > 1:
+            coarse[min(whole, key=len)] = True
+    return [patch | {"coarse": bool(flag)} for patch, flag in zip(patches, coarse, strict=True)]
+
+
+def _is_whole_view(boxes: np.ndarray) -> bool:
+    """Such a view is a square grid, whatever the picture's shape."""
+    area = (boxes[:, 2:] - boxes[:, :2]).prod(1).sum()
+    return bool(area > 0.99 and len(np.unique(boxes[:, 0])) == len(np.unique(boxes[:, 1])))
 
 
 def _reading_data(reading: Reading) -> dict[str, Any]:

@@ -7,6 +7,8 @@ import pytest
 
 from actcache import ActcacheError
 from actcache.lenses import fit_tuned, show, word_maps
+from actcache.lenses.viewer.page import _with_views
+from actcache.tracing.geometry import WHOLE, _between, _grid
 from tests.cli.test_commands import run
 from tests.lenses.test_viewer import page
 
@@ -50,12 +52,37 @@ def test_a_map_equals_the_lens(lens, cache, capsys):
     expected = cache.readout(patches.states(3)).softmax(1)[:, cache.tokenizer.token_to_id("q")].numpy()
     assert np.allclose(found.values[1], expected, atol=1e-6) and found.greatest == found.values.max()
     covering = [n for n, (x0, y0, x1, y1) in enumerate(found.boxes) if x0 < 0.9 < x1 and y0 < 0.1 < y1]
-    assert len(covering) == 2 and found.array(3)[4, 90] == pytest.approx(expected[covering].mean(), rel=1e-4)
+    assert len(covering) == 2 and found.array(3)[4, 90] == pytest.approx(expected[covering].max(), rel=1e-4)
     assert "never fitted" not in found.figure().get_suptitle()
     assert "never fitted" in word_maps(cache, "q", lens=lens)[0].figure().get_suptitle().replace("\n", " ")
     assert "never fitted" in capsys.readouterr().err
     with pytest.raises(ActcacheError, match=r"--positions all|`positions` all"):
         word_maps(cache.exclude(role="image"), "q")
+
+
+def test_a_map_of_one_of_several_images(loaded, images):
+    cache = loaded("idefics3").capture({"prompt": "?", "images": images[:2], "box": "a"}, positions="all")
+    with pytest.raises(ActcacheError, match="several images"):
+        word_maps(cache, "q")
+    first, second = (word_maps(cache, "q", image=number)[0] for number in (0, 1))
+    assert word_maps(cache.select(image=1), "q")[0].greatest == second.greatest != first.greatest
+    assert len(cache.select(box="a")) == len(cache) > len(cache.select(box=(0, 0, 1, 1)))
+
+
+@pytest.mark.parametrize("grid", [(2, 3), (3, 3), (6, 3), (6, 6)])
+def test_the_whole_view_is_told_from_the_tiles(grid):
+    uneven = np.array([0, 0.25, 0.5, 1])
+    boxes = [*_between(uneven, uneven), *_grid(WHOLE, *grid)]
+    patches = _with_views([{"image": 0, "box": box} for box in boxes])
+    assert [patch["coarse"] for patch in patches] == [True] * 9 + [False] * (len(boxes) - 9)
+
+
+def test_the_brightest_patch_is_one_that_shows(opened):
+    page = opened(words=["q"])
+    for coarse in (False, True):
+        page.set_checked("#coarse", coarse)
+        dimming = page.locator(".patch:visible").evaluate_all("all => all.map(each => each.style.background)")
+        assert "rgba(8, 16, 40, 0)" in dimming
 
 
 def test_a_patch_a_token_and_a_cell_mark_each_other(opened, lens, cache):

@@ -113,3 +113,11 @@ def test_an_unlisted_family_gets_no_boxes(loaded, images, monkeypatch):
     assert tokens["box"].null_count == len(tokens) and not tokens["image"].null_count
     with pytest.raises(ActcacheError, match="no token here has a box"), model.trace(record):
         model.positions(box=torch.tensor([0, 0, 1, 1]))
+
+
+def test_a_region_of_two_different_grids_is_not_patched(loaded, tmp_path):
+    wide, tall = (picture(tmp_path / f"{size[0]}.png", size) for size in ((100, 40), (40, 100)))
+    pair = {"recipient": {"prompt": "?", "image": wide, "answer": "a"}}
+    pair["donor"] = {"prompt": "?", "image": tall, "answer": "b"}
+    cells = actcache.patching.sweep(loaded("idefics3"), pair, sites="stage", positions="last,top-left").cells
+    assert set(cells["where"].to_pylist()) == {"last"}
