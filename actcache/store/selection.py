@@ -52,7 +52,7 @@ def boxes_of(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def _qualified(contents: Contents, name: str, wanted: Any) -> str:
-    """Datasets have these names too. A token's `image` is a number, its `box` four, and only replies are `generated`."""
+    """Datasets have these names too. A token's `image` is a number, its `box` four; only replies are `generated`."""
     if name.lower() not in ("image", "box", "generated") or name.lower() not in map(
         str.lower, contents.columns.column_names
     ):

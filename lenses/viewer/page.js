@@ -313,8 +313,7 @@ function buildInput() {
     figures[image].classList.add("mapped");
     figures[image].style.setProperty("--aspect", data.aspects[image]);
   }
-  patches.hasViews = patches.some((patch) => patch.coarse);
-  $("coarse").parentElement.hidden = !patches.hasViews;
+  $("coarse").parentElement.hidden = !patches.some((patch) => patch.coarse);
   $("map-options").hidden = !patches.length;
 }
 

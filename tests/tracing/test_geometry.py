@@ -117,7 +117,10 @@ def test_an_unlisted_family_gets_no_boxes(loaded, images, monkeypatch):
 
 def test_a_region_of_two_different_grids_is_not_patched(loaded, tmp_path):
     wide, tall = (picture(tmp_path / f"{size[0]}.png", size) for size in ((100, 40), (40, 100)))
-    pair = {"recipient": {"prompt": "?", "image": wide, "answer": "a"}}
-    pair["donor"] = {"prompt": "?", "image": tall, "answer": "b"}
+    pair = {
+        "recipient": {"prompt": "?", "image": wide},
+        "donor": {"prompt": "?", "image": tall},
+        "answer_ids": [70, 71],
+    }
     cells = actcache.patching.sweep(loaded("idefics3"), pair, sites="stage", positions="last,top-left").cells
     assert set(cells["where"].to_pylist()) == {"last"}
