@@ -288,7 +288,8 @@ class Cache(View):
         Example:
             >>> cache.select(last=True).take([20, 3]).examples
         """
-        if str(getattr(rows, "dtype", getattr(rows, "type", ""))).startswith("bool") and np.ndim(rows):
+        is_boolean = str(getattr(rows, "dtype", getattr(rows, "type", ""))).startswith("bool")
+        if is_boolean and not isinstance(rows, slice) and np.ndim(rows):
             rows = as_mask(rows, len(self))
         chosen: Any = rows if isinstance(rows, slice) else np.atleast_1d(np.asarray(rows))
         if not isinstance(chosen, slice) and not chosen.size:

@@ -38,7 +38,8 @@ def image_boxes(images: ProcessedImages, counts: Sequence[int], settings: dict[s
     for number, (picture, count) in enumerate(zip(images.pictures, counts, strict=True)):
         boxes = NO_BOX[:0]
         if layout and not settings.get("do_center_crop"):
-            boxes = layout(Picture(*picture.size, count, number, images, settings, config)).clip(0, 1)
+            width, height = picture.size
+            boxes = layout(Picture(width, height, count, number, images, settings, config)).clip(0, 1)
             boxes[(boxes[:, :2] >= boxes[:, 2:]).any(1)] = np.nan  # It lies in the padding.
         pieces.append(boxes if len(boxes) == count else NO_BOX.repeat(count, 0))
     return np.concatenate(pieces).astype(np.float32)

@@ -40,14 +40,14 @@ def draw(example: ExampleReadings, colour: str | None) -> Figure:
     size = max(2 + 0.75 * len(bands[0]), 4), 0.6 + len(bands) * (1.2 + 0.2 * len(example.stages))
     figure = Figure(figsize=size, layout="constrained")
     _add_title(figure, f"{reading.lens.name}: {example.title}")
-    ends = sorted([shading.palest, shading.darkest])
-    norm = FuncNorm((np.log1p, np.expm1), *ends) if shading.logarithmic else Normalize(*ends)
+    low, high = sorted([shading.palest, shading.darkest])
+    norm = FuncNorm((np.log1p, np.expm1), low, high) if shading.logarithmic else Normalize(low, high)
     colour_map = "Blues" if shading.palest < shading.darkest else "Blues_r"
     panels = figure.subplots(len(bands), squeeze=False)[:, 0]
     for axes, band in zip(panels, bands, strict=True):
         mesh = axes.pcolormesh(shading.values[:, band], cmap=colour_map, norm=norm)
         for row, column in np.ndindex(len(best), len(band)):
-            style = _style(7) | {"color": _text_colour(darkness[row, band[column]])}
+            style = _style(7) | {"color": _text_colour(darkness[row, int(band[column])])}
             label = _drawable(_label(best[row][band[column]], FIGURE_CHARACTERS))
             axes.text(column + 0.5, row + 0.5, label, style, ha="center", va="center", in_layout=False)
         labels = [_drawable(_label(example.tokens[position]["label"], FIGURE_CHARACTERS)) for position in band]
