@@ -53,6 +53,6 @@ def measure(scenes, splitting):
 
 
 if __name__ == "__main__":
-    whole, split = map(int, [*sys.argv[1:], *(16, 3)[len(sys.argv) - 1 :]])
+    whole, split = map(int, [*sys.argv[1:], *(12, 2)[len(sys.argv) - 1 :]])
     measure(whole, False)
     measure(split, True)
