@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import actcache
 from actcache import ActcacheError
-from actcache.store import batches
+from actcache.store import arrays, batches
 from tests.conftest import sentences
 
 
